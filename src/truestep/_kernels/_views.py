@@ -1,0 +1,75 @@
+"""Ways to walk the elements of a tensor of any layout without copying all of it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+CHUNK = 1 << 16
+
+
+def chunks(tensor: Tensor, size: int = CHUNK) -> Iterator[Tensor]:
+    """Yield a dense tensor as real 1-D pieces of at most `size` elements, in row-major order.
+
+    A complex element gives its real part and then its imaginary part. A piece may share memory with the tensor.
+    """
+    if size < 1:
+        raise ValueError(f"size must be at least 1, got {size}")
+    for block in blocks(tensor.detach(), max(1, size // 2) if tensor.is_complex() else size):
+        piece = block.resolve_conj().resolve_neg()
+        if piece.is_complex():
+            piece = torch.view_as_real(piece)
+        yield from piece.reshape(-1).split(size)
+
+
+def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
+    """Yield non-empty views of at most `size` elements that cover a dense tensor in row-major order."""
+    count = tensor.numel()
+    if count <= size:
+        if count:
+            yield tensor
+        return
+    if tensor.is_contiguous():
+        tensor = tensor.view(-1)
+    rows = size // (count // len(tensor))
+    for start in range(0, len(tensor), max(1, rows)):
+        yield from blocks(tensor[start : start + rows] if rows else tensor[start], size)
+
+
+def values(tensor: Tensor) -> Tensor:
+    """Return a dense tensor that holds each element once, leaving out those that a sparse tensor does not store."""
+    # Entries under one index have to be added before anything is squared.
+    return stored(tensor.detach().coalesce() if tensor.is_sparse else tensor)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """Return a dense view of the numbers that a tensor stores. Writing to it changes the tensor."""
+    tensor = tensor.detach()
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Return a view with the dimensions sorted by stride, so that a transposed tensor becomes contiguous."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Return a view without the repeats that `expand` adds."""
+    for dim, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.size(dim) > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def may_overlap(tensor: Tensor) -> bool:
+    """Tell whether two elements may share an address, as after `unfold`. False is certain."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

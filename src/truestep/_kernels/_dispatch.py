@@ -1,44 +1,127 @@
-"""The operations on lists of tensors, and the choice of a path for each tensor."""
+"""The operations on lists of tensors. Each tensor goes to the CPU kernel, a GPU kernel or the plain path."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from truestep._kernels import _plain
+from truestep._kernels import _cpu, _gpu, _plain
+from truestep._kernels._fold import Fold
+from truestep._kernels._transfer import move, upload
+
+# The indices of some tensors, and their results along the last dimension.
+_Part = tuple[list[int], Tensor]
+
+_NORM_FOLDS = {1.0: Fold.MAGNITUDES, 2.0: Fold.SQUARES, math.inf: Fold.LARGEST}
+_WIDE_DTYPES = (torch.float64, torch.complex128)
 
 
 def squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """Return each tensor's sum of |x|² as a float64 vector on `device`."""
-    return _sums(tensors, device, count_zeros=False)[0]
+    return _fold(tensors, Fold.SQUARES, device)[0]
 
 
 def squares_and_zeros(tensors: Sequence[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
     """Return `squares` and each tensor's count of zero elements, from one read."""
-    sums = _sums(tensors, device, count_zeros=True)
-    return sums[0], sums[1]
+    results = _fold(tensors, Fold.SQUARES_AND_ZEROS, device)
+    return results[0], results[1]
 
 
 def norms(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tensor:
-    """Return each tensor's p-norm as a float64 vector on `device`."""
-    if not tensors:
-        return torch.zeros(0, dtype=torch.float64, device=device)
-    return torch.stack([_plain.norm(tensor, p).to(device) for tensor in tensors])
+    """Return each tensor's p-norm as a float64 vector on `device`. An empty tensor gives 0, or inf for p < 0."""
+    if math.isnan(p):
+        raise ValueError("p must be a number, got nan")
+    if p not in _NORM_FOLDS:
+        results = torch.empty(len(tensors), dtype=torch.float64, device=device)
+        return _place(results, _stack({index: _plain.norm(tensor, p) for index, tensor in enumerate(tensors)}))
+    results = _fold(tensors, _NORM_FOLDS[p], device)[0]
+    if p != 2:
+        return results
+    # Only the squares of float64 numbers can leave float64's range.
+    wide = {index: _plain.norm(tensor, p) for index, tensor in enumerate(tensors) if tensor.dtype in _WIDE_DTYPES}
+    return _place(results.sqrt(), _stack(wide))
 
 
 def scale_(tensors: Sequence[Tensor], factor: float | Sequence[float] | Tensor) -> None:
-    """Multiply in place by one factor, or by one for each tensor."""
-    if isinstance(factor, Tensor) and not factor.is_cpu:
-        for tensor, unread in zip(tensors, factor.expand(len(tensors)), strict=True):
-            _plain.scale_(tensor, unread)
-        return
-    factors = torch.as_tensor(factor, dtype=torch.float64).expand(len(tensors)).tolist()
-    for tensor, number in zip(tensors, factors, strict=True):
-        if number != 1:
-            _plain.scale_(tensor, number)
+    """Multiply in place by one factor, or by one for each tensor. A factor on an accelerator is not read."""
+    if isinstance(factor, Tensor):
+        if factor.shape not in ((), (len(tensors),)):
+            raise ValueError(f"expected one factor or {len(tensors)}, got shape {tuple(factor.shape)}")
+        if not factor.is_cpu:
+            return _scale_unread_(tensors, factor.detach().double().expand(len(tensors)))
+    known = factor.tolist() if isinstance(factor, Tensor) else factor
+    if not isinstance(known, Sequence):
+        if known != 1:
+            _scale_known_(tensors, [float(known)] * len(tensors))
+    elif len(known) != len(tensors):
+        raise ValueError(f"expected one factor or {len(tensors)}, got {len(known)}")
+    elif 1.0 in known:
+        changing = [index for index, number in enumerate(known) if number != 1]
+        _scale_known_([tensors[index] for index in changing], [known[index] for index in changing])
+    else:
+        _scale_known_(tensors, known)
 
 
-def _sums(tensors: Sequence[Tensor], device: torch.device, count_zeros: bool) -> Tensor:
-    if not tensors:
-        return torch.zeros(2, 0, dtype=torch.float64, device=device)
-    return torch.stack([_plain.sums(tensor, count_zeros).to(device) for tensor in tensors], dim=1)
+def _fold(tensors: Sequence[Tensor], fold: Fold, device: torch.device) -> Tensor:
+    if cpu := _cpu_driver(tensors):
+        on_host, left = cpu.fold(tensors, fold)
+        results = move(on_host, device)
+    else:
+        results, left = torch.empty(2, len(tensors), dtype=torch.float64, device=device), range(len(tensors))
+    launches, left = _gpu.assign(tensors, left, fold)
+    parts = [(indices, gpu.fold([tensors[index] for index in indices], fold)) for gpu, indices in launches]
+    return _place(results, parts + _stack({index: _plain.fold(tensors[index], fold) for index in left}))
+
+
+def _scale_known_(tensors: Sequence[Tensor], factors: Sequence[float]) -> None:
+    cpu = _cpu_driver(tensors)
+    launches, left = _gpu.assign(tensors, cpu.scale_(tensors, factors) if cpu else range(len(tensors)), None)
+    for gpu, indices in launches:
+        group = [tensors[index] for index in indices]
+        gpu.scale_(group, upload([factors[index] for index in indices], torch.float64, group[0].device))
+    for index in left:
+        _plain.scale_(tensors[index], factors[index])
+
+
+def _scale_unread_(tensors: Sequence[Tensor], factors: Tensor) -> None:
+    launches, left = _gpu.assign(tensors, range(len(tensors)), None)
+    for gpu, indices in launches:
+        group = [tensors[index] for index in indices]
+        gpu.scale_(group, _select(factors, indices).to(group[0].device))
+    # Gradients that were offloaded to the host cannot be scaled without waiting, so wait once for all of them.
+    on_host = [index for index in left if tensors[index].is_cpu]
+    if on_host:
+        scale_([tensors[index] for index in on_host], _select(factors, on_host).cpu())
+    for index in left:
+        if not tensors[index].is_cpu:
+            _plain.scale_(tensors[index], factors[index])
+
+
+def _cpu_driver(tensors: Sequence[Tensor]) -> ModuleType | None:
+    """Load Numba only for a job that has a use for it."""
+    return _cpu.load() if any(tensor.is_cpu for tensor in tensors) else None
+
+
+def _select(factors: Tensor, indices: list[int]) -> Tensor:
+    if factors.stride(0) == 0 or len(indices) == len(factors):
+        return factors[: len(indices)]
+    return factors[upload(indices, torch.int64, factors.device)]
+
+
+def _stack(results: dict[int, Tensor]) -> list[_Part]:
+    """Gather single results by device, so that each device's cross over in one copy."""
+    groups = defaultdict(list)
+    for index, result in results.items():
+        groups[result.device].append(index)
+    return [(indices, torch.stack([results[index] for index in indices], dim=-1)) for indices in groups.values()]
+
+
+def _place(results: Tensor, parts: list[_Part]) -> Tensor:
+    for indices, part in parts:
+        if indices == list(range(results.size(-1))):
+            return move(part, results.device)
+        results.index_copy_(-1, upload(indices, torch.int64, results.device), move(part, results.device))
+    return results

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from truestep._kernels import _views
+from truestep._kernels._fold import Fold
 
 # Small enough to stay in a CPU's cache. Elsewhere a block has to be large enough to pay for its launches.
 _CPU_BLOCK = 1 << 16
@@ -15,16 +16,21 @@ _NO_FLOAT64 = {"mps"}
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def sums(tensor: Tensor, count_zeros: bool) -> Tensor:
-    """Return float64 `[sum of squares]`, or `[sum of squares, zeros]`."""
-    squares = _scalar(0.0, tensor)
-    zeros = _scalar(tensor.numel(), tensor)
-    for block in _wide_blocks(_views.values(tensor)):
-        if count_zeros:
+def fold(tensor: Tensor, fold: Fold) -> Tensor:
+    """Return the two float64 numbers of a fold."""
+    values = _views.values(tensor)
+    total = zeros = _scalar(0.0, tensor)
+    if fold is Fold.LARGEST:
+        return torch.stack([_largest(values), zeros])
+    if fold is Fold.MAGNITUDES:
+        return torch.stack([sum((block.sum() for block in _magnitudes(values)), total), zeros])
+    if fold is Fold.SQUARES_AND_ZEROS:
+        zeros = zeros + tensor.numel()
+    for block in _wide_blocks(values):
+        if fold is Fold.SQUARES_AND_ZEROS:
             zeros = zeros - block.count_nonzero()
-        real = torch.view_as_real(block) if block.is_complex() else block
-        squares = squares + real.square().sum()
-    return torch.stack([squares, zeros] if count_zeros else [squares])
+        total = total + (torch.view_as_real(block) if block.is_complex() else block).square().sum()
+    return torch.stack([total, zeros])
 
 
 def norm(tensor: Tensor, p: float) -> Tensor:
@@ -44,8 +50,13 @@ def scale_(tensor: Tensor, factor: float | Tensor) -> None:
     """Multiply in place by a number, or by a float64 scalar on an accelerator without reading it on the host."""
     if tensor._is_zerotensor():
         return
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        with torch.inference_mode():
+            return scale_(tensor, factor)
     target = _views.in_memory_order(_views.unexpanded(_views.stored(tensor)))
-    if _views.may_overlap(target):
+    if tensor.layout is not torch.strided:
+        torch.autograd.graph.increment_version(tensor)
+    if target.numel() and _views.may_overlap(target):
         # In place, a shared address would be multiplied once for each element that lies on it.
         copy = target.clone()
         scale_(copy, factor)
@@ -56,14 +67,14 @@ def scale_(tensor: Tensor, factor: float | Tensor) -> None:
         target = torch.view_as_real(target.conj() if target.is_conj() else target)
     if isinstance(factor, Tensor):
         _scale_unread_(target, factor)
-    elif target.dtype is torch.float64 or fits_float32(factor):
+    elif target.dtype is torch.float64 or _fits_float32(factor):
         target.mul_(factor)
     else:
         for block in _views.blocks(target, _block_size(target)):
             block.copy_((_widen(block) * factor).to(block.dtype))
 
 
-def fits_float32(factor: float) -> bool:
+def _fits_float32(factor: float) -> bool:
     """Tell whether float32 holds a factor to its full 24 bits."""
     return _FLOAT32.tiny <= abs(factor) <= _FLOAT32.max
 
@@ -104,10 +115,7 @@ def _magnitudes(values: Tensor) -> Iterator[Tensor]:
 
 
 def _wide_blocks(values: Tensor) -> Iterator[Tensor]:
-    if not values._is_zerotensor():
-        yield from map(_widen, _views.blocks(_views.in_memory_order(values), _block_size(values)))
-    elif values.numel():
-        yield _scalar(0.0, values)
+    return map(_widen, _views.blocks(_views.in_memory_order(values), _block_size(values)))
 
 
 def _widen(block: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 CHUNK = 1 << 16
 
@@ -15,11 +16,11 @@ def chunks(tensor: Tensor, size: int = CHUNK) -> Iterator[Tensor]:
     """
     if size < 1:
         raise ValueError(f"size must be at least 1, got {size}")
-    for block in blocks(tensor.detach(), max(1, size // 2) if tensor.is_complex() else size):
+    for block in blocks(_readable(tensor.detach()), max(1, size // 2) if tensor.is_complex() else size):
         piece = block.resolve_conj().resolve_neg()
         if piece.is_complex():
             piece = torch.view_as_real(piece)
-        yield from piece.reshape(-1).split(size)
+        yield from piece.contiguous().view(-1).split(size)
 
 
 def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
@@ -39,7 +40,7 @@ def blocks(tensor: Tensor, size: int) -> Iterator[Tensor]:
 def values(tensor: Tensor) -> Tensor:
     """Return a dense tensor that holds each element once, leaving out those that a sparse tensor does not store."""
     # Entries under one index have to be added before anything is squared.
-    return stored(tensor.detach().coalesce() if tensor.is_sparse else tensor)
+    return _readable(stored(tensor.detach().coalesce() if tensor.is_sparse else tensor))
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -47,7 +48,8 @@ def stored(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.layout is torch.strided:
         return tensor
-    return tensor._values() if tensor.is_sparse else tensor.values()
+    # `data` forgets the sparse base, whose strides a later view would ask for.
+    return tensor._values() if tensor.is_sparse else tensor.values().data
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
@@ -73,3 +75,25 @@ def may_overlap(tensor: Tensor) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Tell whether the elements fill the memory from `data_ptr()` on, so that a kernel may take the pointer."""
+    if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    if not (tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()):
+        return False
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        return False
+    # A view of a tensor without memory reports its offset as its address.
+    size = tensor.element_size()
+    return address != 0 and address % size == 0 and address != tensor.storage_offset() * size
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Give one real element to a zero tensor, which has no memory and supports few operations."""
+    if not tensor._is_zerotensor():
+        return tensor
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)

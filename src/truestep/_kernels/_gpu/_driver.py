@@ -1,0 +1,53 @@
+"""Launching the Triton kernels on dense tensors that share a device and a dtype."""
+
+# Triton has no annotations, and exists only for Linux.
+# mypy: disable-error-code="import-not-found, import-untyped"
+
+import itertools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from truestep._kernels._fold import Fold
+from truestep._kernels._gpu import _triton
+from truestep._kernels._transfer import upload
+
+DTYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def fold(tensors: Sequence[Tensor], fold: Fold) -> Tensor:
+    """Return float64 `[2, n]` results, in two launches."""
+    device, rows = tensors[0].device, len(tensors)
+    with _current(device):
+        table, blocks = _table(tensors)
+        partials = torch.empty(max(1, blocks), 2, dtype=torch.float64, device=device)
+        results = torch.empty(2, rows, dtype=torch.float64, device=device)
+        if blocks:
+            _triton.fold_blocks[(blocks,)](table, rows, partials, DTYPES[tensors[0].dtype], int(fold))
+        _triton.fold_partials[(rows,)](table, rows, partials, results, int(fold))
+    return results
+
+
+def scale_(tensors: Sequence[Tensor], factors: Tensor) -> None:
+    """Multiply by float64 `[n]` factors on the same device, which may be one number expanded, in one launch."""
+    with _current(factors.device):
+        table, blocks = _table(tensors)
+        if blocks:
+            _triton.scale_blocks[(blocks,)](table, len(tensors), factors, factors.stride(0), DTYPES[tensors[0].dtype])
+    torch.autograd.graph.increment_version(tensors)
+
+
+def _table(tensors: Sequence[Tensor]) -> tuple[Tensor, int]:
+    block = _triton.BLOCK.value
+    counts = list(map(Tensor.numel, tensors))
+    first_blocks = list(itertools.accumulate([(count + block - 1) // block for count in counts], initial=0))
+    columns = [*map(Tensor.data_ptr, tensors), *counts, *first_blocks]
+    return upload(columns, torch.int64, tensors[0].device), first_blocks[-1]
+
+
+def _current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, whatever its arguments. Its interpreter runs on the CPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

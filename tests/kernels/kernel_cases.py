@@ -83,7 +83,7 @@ def dense(tensor):
 
 
 def exact_squares(tensor):
-    return math.fsum(abs(number) ** 2 for number in dense(tensor).flatten().tolist())
+    return math.fsum(dense(tensor).abs().square().flatten().tolist())
 
 
 def scaled(tensor, factor):

@@ -180,17 +180,23 @@ def test_compiles_when_no_directory_is_writable(source, monkeypatch):
     assert not list(source.rglob("*.nbi"))
 
 
-RANK = """
-import json, sys, threading, torch
+RANKS = """
+import json, multiprocessing, sys, threading, torch
 from truestep import _kernels
 assert "numba" not in sys.modules and threading.active_count() == 1
+import numba
 
-tensors = [tensor.clone() for tensor in torch.load(sys.argv[1])]
-_kernels.scale_(tensors, 0.3)
-squares = _kernels.squares(tensors, torch.device("cpu")).tolist()
-from truestep._kernels._cpu import _loops, _table
-kernels = [_table._fill, _table._number_blocks, _loops.fold_blocks, _loops.fold_partials, _loops.scale_blocks]
-print(json.dumps({"squares": squares, "compiled": sum(len(kernel.stats.cache_misses) for kernel in kernels)}))
+def rank(_):
+    tensors = torch.load("tensors.pt")
+    _kernels.scale_(tensors, 0.3)
+    squares = _kernels.squares(tensors, torch.device("cpu")).tolist()
+    from truestep._kernels._cpu import _loops, _table
+    kernels = [_table._fill, _table._number_blocks, _loops.fold_blocks, _loops.fold_partials, _loops.scale_blocks]
+    return {"squares": squares, "compiled": sum(len(kernel.stats.cache_misses) for kernel in kernels)}
+
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    racing = pool.map(rank, range(2))
+print(json.dumps([*racing, rank(0)]))
 """
 
 
@@ -204,14 +210,8 @@ def test_ranks_share_one_cache_for_a_read_only_install_on_a_baseline_cpu(tmp_pat
     torch.save(tensors, tmp_path / "tensors.pt")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CPU_NAME": "generic"}
-
-    def rank(_):
-        command = [sys.executable, "-W", "error::RuntimeWarning", "-c", RANK, "tensors.pt"]
-        return json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=120))
-
-    with ThreadPoolExecutor(2) as pool:
-        racing = list(pool.map(rank, range(2)))
-    later = rank(0)
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", RANKS]
+    *racing, later = json.loads(subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=120))
     scale_(tensors, 0.3)
     assert [report["squares"] for report in [*racing, later]] == [squares(tensors, CPU).tolist()] * 3
     assert sum(report["compiled"] for report in racing) > 0

@@ -67,7 +67,7 @@ def cpu_as_gpu(monkeypatch):
 
 
 def plain_fold(tensors, fold):
-    return torch.stack([_plain.fold(tensor, fold) for tensor in tensors], dim=1)
+    return torch.cat([_plain.fold([tensor], fold) for tensor in tensors], dim=1)
 
 
 def raising(error):

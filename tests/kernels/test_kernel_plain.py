@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kernel_cases import DTYPES, assert_same, dense, forms, random
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep._kernels import _plain, chunks, norms, scale_, squares_and_zeros
+from truestep._kernels import _cpu, _plain, chunks, norms, scale_, squares_and_zeros
 
 CPU = torch.device("cpu")
 
@@ -94,3 +94,16 @@ def test_mps():
     on_device = tensor.to("mps")
     scale_([tensor, on_device], 0.3)
     assert_same(squares_and_zeros([on_device], CPU), squares_and_zeros([tensor], CPU), 1e-14)
+
+
+@pytest.mark.parametrize("p", [2, 1, math.inf, 0, 3, -2])
+def test_small_tensors_give_together_what_they_give_alone(monkeypatch, p):
+    monkeypatch.setattr(_cpu, "load", lambda: None)
+    monkeypatch.setattr(_plain, "_CPU_BLOCK", 100)
+    tensors = [tensor for dtype in [torch.float16, torch.complex64] * 3 for tensor in forms(dtype, CPU).values()]
+    scale_(tensors, [1 + index / 8 for index in range(len(tensors))])
+    assert max(map(len, _plain.batches(tensors, range(len(tensors))))) >= 3
+    for reduce in (lambda some: norms(some, p, CPU), lambda some: torch.stack(squares_and_zeros(some, CPU))):
+        together = reduce(tensors)
+        assert not together.requires_grad
+        assert_same(together, torch.cat([reduce([tensor]) for tensor in tensors], dim=-1), 1e-14)

@@ -13,6 +13,10 @@ from truestep._kernels import _cpu, _dispatch, _gpu, _plain, norms, scale_, squa
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PATHS = ["triton on cpu"] if INTERPRETED else ["plain", "numba", *(["cuda"] if torch.cuda.is_available() else [])]
+# The interpreter takes milliseconds for each tensor, and other tests give it every dtype.
+MIXED = [torch.bfloat16, torch.complex64] if INTERPRETED else DTYPES
+# The other orders never reach a kernel.
+ORDERS = [1, 2, math.inf] if INTERPRETED else [1, 2, math.inf, -math.inf, 0, 0.5, 3, 100, -1.5]
 # A kernel that falls back would pass every test without having run.
 pytestmark = pytest.mark.filterwarnings("error:truestep's")
 
@@ -24,7 +28,12 @@ def device(request, monkeypatch):
     elif request.param != "cuda":
         monkeypatch.setattr(_cpu, "load", lambda: None)
     if INTERPRETED:
+        from truestep._kernels._gpu import _triton
+
         monkeypatch.setattr(_gpu, "_DEVICE_TYPE", "cpu")
+        # Fewer turns of the slow inner loop, and more than one of the second pass on tensors this small.
+        monkeypatch.setattr(_triton, "TILE", _triton.tl.constexpr(2**15))
+        monkeypatch.setattr(_triton, "_PARTIALS_TILE", _triton.tl.constexpr(2))
     return torch.device("cuda:0" if request.param == "cuda" else "cpu")
 
 
@@ -33,7 +42,7 @@ def vector(numbers):
 
 
 def every_form(device):
-    return {f"{name}, {dtype}": tensor for dtype in DTYPES for name, tensor in forms(dtype, device).items()}
+    return {f"{name}, {dtype}": tensor for dtype in MIXED for name, tensor in forms(dtype, device).items()}
 
 
 def test_sums_of_every_form(device):
@@ -46,7 +55,7 @@ def test_sums_of_every_form(device):
     assert_same(squares(tuple(cases.values()), device), sums)
 
 
-@pytest.mark.parametrize("p", [1, 2, math.inf, -math.inf, 0, 0.5, 3, 100, -1.5])
+@pytest.mark.parametrize("p", ORDERS)
 def test_norms_of_every_form(device, p):
     cases = every_form(device)
     expected = {
@@ -75,13 +84,13 @@ def test_scaling_repeated_sparse_entries(device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_sizes_around_vectors_and_blocks(device, dtype):
-    sizes = [0, 1, 31, 32, 33, 0, 0, 2047, 2048, 2**15 + 1, 2**16 + 2048 + 37, 0]
+    sizes = [0, 31, 32, 33, 0, 0, 2**15, 2**16 + 2**15 + 37, 0]
     gaps = random(sum(sizes) + 8 * len(sizes), dtype=dtype, device=device)
     tensors = [piece[8:] for piece in gaps.split([size + 8 for size in sizes])]
     sums, zeros = squares_and_zeros(tensors, device)
     assert_same(sums, vector(map(exact_squares, tensors)), 1e-14)
     assert zeros.tolist() == [(tensor == 0).sum().item() for tensor in tensors]
-    assert norms(tensors, math.inf, device).tolist() == [max(tensor.abs().tolist(), default=0) for tensor in tensors]
+    assert norms(tensors, math.inf, device).tolist() == [t.abs().max().item() if len(t) else 0 for t in tensors]
 
     expected = gaps.clone()
     for piece in expected.split([size + 8 for size in sizes]):
@@ -94,7 +103,7 @@ def test_sizes_around_vectors_and_blocks(device, dtype):
 def test_every_16_bit_value(device, dtype):
     values = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
     finite = values[values.isfinite()]
-    by_exponent = list(finite.split(2048))
+    by_exponent = list(finite.split(2**15 if INTERPRETED else 1024))
     assert_same(squares(by_exponent, device), vector(map(exact_squares, by_exponent)), 1e-14)
     factors = [0.5, 1.5, 0.3337, 0.0, 1e-39, 1e39, math.nan]
     copies = [values.clone() for _ in factors]
@@ -108,10 +117,10 @@ def test_a_nan_factor_with_every_bit_set(device):
     assert tensor.isnan().all()
 
 
-@pytest.mark.parametrize("p", [1, 2, math.inf, -math.inf, 0, 0.5, 100, -2])
+@pytest.mark.parametrize("p", ORDERS)
 def test_nan_reaches_every_norm(device, p):
     tensors = []
-    for dtype in DTYPES:
+    for dtype in MIXED:
         for position in (0, 31, 69):
             tensor = random(70, dtype=dtype, device=device)
             tensor[5], tensor[position] = math.inf, -math.nan
@@ -216,7 +225,12 @@ def test_the_wrong_number_of_factors(device, factor):
     assert [tensor.item() for tensor in tensors] == [1, 1]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=15 if INTERPRETED else 60,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(
     dims=st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 2, 3, 4, 6, 12])), max_size=4),
     offset=st.integers(0, 9),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
 import torch
@@ -36,13 +36,13 @@ def norms(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tensor:
         raise ValueError("p must be a number, got nan")
     if p not in _NORM_FOLDS:
         results = torch.empty(len(tensors), dtype=torch.float64, device=device)
-        return _place(results, _stack({index: _plain.norm(tensor, p) for index, tensor in enumerate(tensors)}))
+        return _place(results, _run_plain(tensors, range(len(tensors)), lambda batch: _plain.norms(batch, p)))
     results = _fold(tensors, _NORM_FOLDS[p], device)[0]
     if p != 2:
         return results
     # Only the squares of float64 numbers can leave float64's range.
-    wide = {index: _plain.norm(tensor, p) for index, tensor in enumerate(tensors) if tensor.dtype in _WIDE_DTYPES}
-    return _place(results.sqrt(), _stack(wide))
+    wide = [index for index, tensor in enumerate(tensors) if tensor.dtype in _WIDE_DTYPES]
+    return _place(results.sqrt(), _run_plain(tensors, wide, lambda batch: _plain.norms(batch, p)))
 
 
 def scale_(tensors: Sequence[Tensor], factor: float | Sequence[float] | Tensor) -> None:
@@ -73,7 +73,7 @@ def _fold(tensors: Sequence[Tensor], fold: Fold, device: torch.device) -> Tensor
         results, left = torch.empty(2, len(tensors), dtype=torch.float64, device=device), range(len(tensors))
     launches, left = _gpu.assign(tensors, left, fold)
     parts = [(indices, gpu.fold([tensors[index] for index in indices], fold)) for gpu, indices in launches]
-    return _place(results, parts + _stack({index: _plain.fold(tensors[index], fold) for index in left}))
+    return _place(results, parts + _run_plain(tensors, left, lambda batch: _plain.fold(batch, fold)))
 
 
 def _scale_known_(tensors: Sequence[Tensor], factors: Sequence[float]) -> None:
@@ -111,12 +111,17 @@ def _select(factors: Tensor, indices: list[int]) -> Tensor:
     return factors[upload(indices, torch.int64, factors.device)]
 
 
-def _stack(results: dict[int, Tensor]) -> list[_Part]:
-    """Gather single results by device, so that each device's cross over in one copy."""
-    groups = defaultdict(list)
-    for index, result in results.items():
-        groups[result.device].append(index)
-    return [(indices, torch.stack([results[index] for index in indices], dim=-1)) for indices in groups.values()]
+def _run_plain(
+    tensors: Sequence[Tensor], indices: Iterable[int], reduce: Callable[[list[Tensor]], Tensor]
+) -> list[_Part]:
+    """Reduce batch by batch, and join the results by device so that each device's cross over in one copy."""
+    groups: dict[torch.device, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for batch in _plain.batches(tensors, indices):
+        result = reduce([tensors[index] for index in batch])
+        order, results = groups[result.device]
+        order.extend(batch)
+        results.append(result)
+    return [(order, torch.cat(results, dim=-1)) for order, results in groups.values()]
 
 
 def _place(results: Tensor, parts: list[_Part]) -> Tensor:

@@ -1,7 +1,11 @@
-"""Sums and scaling of one tensor in plain torch operations: any device, dtype and layout."""
+"""Sums and scaling in plain torch operations: any device, dtype and layout.
+
+Sums work on a batch: one tensor of any size, read block by block, or small alike tensors that fit one block together.
+"""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,33 +20,48 @@ _NO_FLOAT64 = {"mps"}
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def fold(tensor: Tensor, fold: Fold) -> Tensor:
-    """Return the two float64 numbers of a fold."""
-    values = _views.values(tensor)
-    total = zeros = _scalar(0.0, tensor)
+def batches(tensors: Sequence[Tensor], indices: Iterable[int]) -> Iterator[list[int]]:
+    """Group indices into batches, so that small tensors share the fixed cost of each operation."""
+    alike = defaultdict(list)
+    for index in indices:
+        tensor = tensors[index]
+        if _views.is_ordinary(tensor) and not tensor._is_zerotensor():
+            alike[tensor.device, tensor.dtype, tensor.shape].append(index)
+        else:
+            yield [index]
+    for group in alike.values():
+        first = tensors[group[0]]
+        size = max(1, _block_size(first) // max(1, first.numel()))
+        yield from (group[start : start + size] for start in range(0, len(group), size))
+
+
+def fold(batch: Sequence[Tensor], fold: Fold) -> Tensor:
+    """Return float64 `[2, n]` results."""
+    values = _values(batch)
+    total = zeros = _full(0.0, batch)
     if fold is Fold.LARGEST:
         return torch.stack([_largest(values), zeros])
     if fold is Fold.MAGNITUDES:
-        return torch.stack([sum((block.sum() for block in _magnitudes(values)), total), zeros])
+        return torch.stack([sum((rows.sum(1) for rows in _magnitudes(values)), total), zeros])
     if fold is Fold.SQUARES_AND_ZEROS:
-        zeros = zeros + tensor.numel()
-    for block in _wide_blocks(values):
+        zeros = zeros + batch[0].numel()
+    for rows in _rows(values):
         if fold is Fold.SQUARES_AND_ZEROS:
-            zeros = zeros - block.count_nonzero()
-        total = total + (torch.view_as_real(block) if block.is_complex() else block).square().sum()
+            zeros = zeros - rows.count_nonzero(1)
+        total = total + (torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows).square().sum(1)
     return torch.stack([total, zeros])
 
 
-def norm(tensor: Tensor, p: float) -> Tensor:
-    """Return the p-norm as a float64 scalar."""
-    values = _views.values(tensor)
+def norms(batch: Sequence[Tensor], p: float) -> Tensor:
+    """Return float64 `[n]` p-norms."""
+    values = _values(batch)
     if p == 0:
-        return sum((_nonzeros(block) for block in _magnitudes(values)), _scalar(0.0, tensor))
-    unit = _largest(values) if p > 0 else _smallest(values, absent=values.numel() < tensor.numel())
+        return sum((torch.where(rows > 0, 1.0, rows).sum(1) for rows in _magnitudes(values)), _full(0.0, batch))
+    unit = _largest(values) if p > 0 else _smallest(values, absent=values[0].numel() < batch[0].numel())
     if math.isinf(p):
         return unit
     # In this unit the greatest term is 1, so the sum can neither overflow nor vanish.
-    total = sum(((block / unit).pow(p).sum() for block in _magnitudes(values)), _scalar(0.0, tensor))
+    total = sum(((rows / unit[:, None]).pow(p).sum(1) for rows in _magnitudes(values)), _full(0.0, batch))
     return torch.where(unit.isfinite() & (unit > 0), unit * total.pow(1 / p), unit)
 
 
@@ -53,10 +72,12 @@ def scale_(tensor: Tensor, factor: float | Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():
             return scale_(tensor, factor)
-    target = _views.in_memory_order(_views.unexpanded(_views.stored(tensor)))
+    target = _views.stored(tensor)
+    if not target.is_contiguous():
+        target = _views.in_memory_order(_views.unexpanded(target))
     if tensor.layout is not torch.strided:
         torch.autograd.graph.increment_version(tensor)
-    if target.numel() and _views.may_overlap(target):
+    if not target.is_contiguous() and _views.may_overlap(target):
         # In place, a shared address would be multiplied once for each element that lies on it.
         copy = target.clone()
         scale_(copy, factor)
@@ -90,32 +111,37 @@ def _scale_unread_(target: Tensor, factor: Tensor) -> None:
         block.mul_(factor.reshape(1))
 
 
-def _nonzeros(magnitudes: Tensor) -> Tensor:
-    return torch.where(magnitudes > 0, 1.0, magnitudes).sum()
+def _values(batch: Sequence[Tensor]) -> Sequence[Tensor]:
+    return batch if len(batch) > 1 else [_views.in_memory_order(_views.values(batch[0]))]
 
 
-def _largest(values: Tensor) -> Tensor:
-    largest = _scalar(0.0, values)
-    for block in _magnitudes(values):
-        largest = torch.maximum(largest, block.max())
+def _largest(values: Sequence[Tensor]) -> Tensor:
+    largest = _full(0.0, values)
+    for rows in _magnitudes(values):
+        largest = torch.maximum(largest, rows.amax(1))
     return largest
 
 
-def _smallest(values: Tensor, absent: bool) -> Tensor:
-    smallest = _scalar(0.0 if absent else math.inf, values)
-    for block in _magnitudes(values):
-        smallest = torch.minimum(smallest, block.min())
+def _smallest(values: Sequence[Tensor], absent: bool) -> Tensor:
+    smallest = _full(0.0 if absent else math.inf, values)
+    for rows in _magnitudes(values):
+        smallest = torch.minimum(smallest, rows.amin(1))
     return smallest
 
 
-def _magnitudes(values: Tensor) -> Iterator[Tensor]:
-    for block in _wide_blocks(values):
+def _magnitudes(values: Sequence[Tensor]) -> Iterator[Tensor]:
+    for rows in _rows(values):
         # The modulus of inf + nanj is inf, which would hide the NaN.
-        yield torch.where(block.isnan(), math.nan, block.abs()) if block.is_complex() else block.abs()
+        yield torch.where(rows.isnan(), math.nan, rows.abs()) if rows.is_complex() else rows.abs()
 
 
-def _wide_blocks(values: Tensor) -> Iterator[Tensor]:
-    return map(_widen, _views.blocks(_views.in_memory_order(values), _block_size(values)))
+def _rows(values: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Yield non-empty float64 or complex128 matrices with one row for each tensor."""
+    if len(values) == 1:
+        for block in _views.blocks(values[0], _block_size(values[0])):
+            yield _widen(block).reshape(1, -1)
+    elif values[0].numel():
+        yield _widen(torch.stack(list(values)).detach()).reshape(len(values), -1)
 
 
 def _widen(block: Tensor) -> Tensor:
@@ -124,8 +150,8 @@ def _widen(block: Tensor) -> Tensor:
     return block.to(torch.complex128 if block.is_complex() else torch.float64)
 
 
-def _scalar(value: float, beside: Tensor) -> Tensor:
-    return torch.full((), value, dtype=torch.float64, device=_wide_device(beside))
+def _full(value: float, batch: Sequence[Tensor]) -> Tensor:
+    return torch.full((len(batch),), value, dtype=torch.float64, device=_wide_device(batch[0]))
 
 
 def _wide_device(tensor: Tensor) -> torch.device:

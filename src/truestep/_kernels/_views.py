@@ -77,11 +77,14 @@ def may_overlap(tensor: Tensor) -> bool:
     return False
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether a tensor is strided and no subclass, which could give its operations any meaning."""
+    return type(tensor) in (Tensor, Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_addressable(tensor: Tensor) -> bool:
     """Tell whether the elements fill the memory from `data_ptr()` on, so that a kernel may take the pointer."""
-    if type(tensor) not in (Tensor, Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    if not (tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()):
+    if not is_ordinary(tensor) or not (tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()):
         return False
     try:
         address = tensor.data_ptr()

@@ -19,7 +19,7 @@ def check(device: torch.device, dtype: torch.dtype, fold: Fold | None) -> None:
             _plain.scale_(copy, factor)
         torch.testing.assert_close(storage, expected, rtol=0, atol=0, equal_nan=True)
     else:
-        expected = torch.stack([_plain.fold(tensor, fold) for tensor in tensors], dim=1)
+        expected = torch.cat([_plain.fold([tensor], fold) for tensor in tensors], dim=1)
         torch.testing.assert_close(_driver.fold(tensors, fold), expected, rtol=1e-13, atol=0, equal_nan=True)
 
 

@@ -1,0 +1,128 @@
+"""DistributedDataParallel, and the composable `replicate` that is built on it.
+
+While a step drives it, DDP's own reducer is never armed. That reducer hangs on unused parameters, takes only the
+weights' dtype, and keeps state that a failed attempt corrupts; truestep's reducer takes its place. A communication
+hook that the user registered is still called, on DDP's buckets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed._composable_state import _get_module_state
+from torch.nn.parallel import DistributedDataParallel
+
+from truestep._engines import c10d
+from truestep._engines.base import Dtypes, Engine, Reduction, Wrapping, replaced
+
+
+def find(module: nn.Module) -> list[Engine]:
+    if isinstance(module, DistributedDataParallel):
+        return [Ddp(module, module)]
+    state: Any = _get_module_state(module)
+    if type(state).__module__ == "torch.distributed._composable.replicate":
+        if not state.has_initialized:
+            state.lazy_init()
+        return [Ddp(state._ddp, module, state)]
+    return []
+
+
+class Ddp(Engine):
+    name = "DDP"
+
+    def __init__(self, ddp: Any, module: nn.Module, composable_state: Any = None) -> None:
+        self._ddp, self._module, self._composable_state = ddp, module, composable_state
+        self._ranks = tuple(sorted(c10d.ranks_of(ddp.process_group)))
+        self._unused: set[int] = set()
+        unsupported = {
+            "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),
+            "mixed_precision": ddp.mixed_precision is not None,
+            "an optimizer that runs in backward": any(
+                hasattr(param, "_in_backward_optimizers") for param in ddp._module_parameters
+            ),
+            "tensor parallel inside it (use data= without DDP, or FSDP2)": any(
+                hasattr(param, "_st_info") for param in ddp._module_parameters
+            ),
+        }
+        self._unsupported = [what for what, found in unsupported.items() if found]
+
+    @property
+    def reduces_after_vote(self) -> bool:  # type: ignore[override]
+        # A hook may keep state, as PowerSGD does, and may communicate from other threads.
+        return bool(self._ddp._comm_hooks)
+
+    def wrappings(self) -> dict[int, Wrapping]:
+        groups = (self._ddp.process_group,)
+        managed, ignored = Wrapping(self, self._ranks, groups), Wrapping(self, self._ranks, groups, ignored=True)
+        return {id(param): ignored for param in self._module.parameters()} | {
+            id(param): managed for param in self._ddp._module_parameters
+        }
+
+    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
+        reduces = self.reduces_after_vote if driven else not self._cannot_carry(dtypes)
+        return Reduction(self._ranks, len(self._ranks)) if reduces else Reduction()
+
+    def _cannot_carry(self, dtypes: Dtypes) -> bool:
+        return dtypes.wire is not None or any(id(param) in dtypes.grads for param in self._ddp._module_parameters)
+
+    def check(self, dtypes: Dtypes) -> None:
+        if self._unsupported:
+            raise ValueError(f"Step cannot drive DDP with {self._unsupported[0]}. Build DDP without it.")
+        if self.reduces_after_vote and self._cannot_carry(dtypes):
+            raise ValueError(
+                "DDP's communication hook is given buckets in the weights' dtype, so grad_dtype and reduce_dtype "
+                "cannot hold. Remove the hook: Step(reduce_dtype=) compresses the traffic."
+            )
+
+    def prepare(self) -> None:
+        # Due after a backward that the user ran. Left to the next forward, it would broadcast inside the attempt.
+        if self._ddp.reducer._rebuild_buckets():
+            self._ddp._has_rebuilt_buckets = True
+
+    @contextlib.contextmanager
+    def driven(self, dtypes: Dtypes) -> Iterator[None]:
+        self._unused = set()
+        disarmed = replaced(
+            self._ddp,
+            require_backward_grad_sync=False,
+            require_forward_param_sync=True,
+            _static_graph_delay_allreduce_enqueued=True,
+        )
+        with disarmed, contextlib.ExitStack() as stack:
+            if self._composable_state is not None:
+                stack.enter_context(replaced(self._composable_state, _no_sync=True))
+            # Once a step, and here, so that a rank whose loss_fn skips the model is not missed by the others.
+            if self._ddp.will_sync_module_buffers():
+                self._ddp._sync_buffers()
+            self._ddp.require_forward_param_sync = False
+            yield
+
+    def before_own_backward(self, dtypes: Dtypes) -> None:
+        if self._cannot_carry(dtypes):
+            self._ddp.reducer._reset_state()  # The forward has armed it.
+
+    def reduce_after_vote(self) -> None:
+        if not self.reduces_after_vote:
+            return
+        reducer = self._ddp.reducer
+        running = []
+        for bucket in reducer._get_zeros_like_grad_buckets():
+            for param, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
+                if param.grad is None:
+                    self._unused.add(id(param))
+                else:
+                    view.add_(param.grad)
+                param.grad = view
+            running.append((bucket, reducer._run_comm_hook(bucket)))
+        for bucket, future in running:
+            bucket.buffer().copy_(future.wait())
+
+    def unused(self) -> set[int]:
+        return self._unused
+
+    def reset(self) -> None:
+        DistributedDataParallel._active_ddp_module = None

@@ -1,0 +1,34 @@
+"""Returning FSDP2 to its state between steps, from wherever an exception left it.
+
+torch's `reset_iter_state()` does not serve: 2.11 lacks it, it waits for pending all-gathers, and it raises before the
+first forward.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+
+def reset_state(state: Any) -> None:
+    state._modules_to_run_forward.clear()
+    state._training_state = TrainingState.IDLE
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    comms = vars(state._comm_ctx)
+    comms.update({name: None for name in ("all_gather_state", "reduce_scatter_state") if name in comms})
+    for name in ("post_forward_order", "reduce_scatter_states", "_last_post_reduce_events"):
+        comms.get(name, []).clear()
+
+
+def reset_group(group: Any) -> None:
+    group._all_gather_result = group._post_reduce_event = None
+    group._all_reduce_state = group._reshard_after_forward_event = None
+    group._post_forward_indices.clear()
+    group._training_state = TrainingState.IDLE
+    # The failure may have come between two parameters of the unit, or before the unit noted its new state.
+    for param in group.fsdp_params:
+        if param.all_gather_outputs:
+            param.to_sharded()
+    group._to_sharded()

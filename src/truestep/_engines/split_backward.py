@@ -1,0 +1,89 @@
+"""A backward in two halves, for zero-bubble schedules: first to a stage's inputs, later to its weights.
+
+torch's own split miscounts some graphs without a word: in 2.11 a weight used twice or an operation with several
+outputs, and in every version an output that depends on weights alone. Here a graph that does not split cleanly gets
+its whole backward in the first half.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+# These run a whole region's backward at once, and not a second time.
+_INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
+
+
+def to_inputs(
+    outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None], inputs: Sequence[torch.Tensor]
+) -> Callable[[], None]:
+    """Fill the inputs' `.grad`, and return the function that does the rest of the backward."""
+    if not inputs:
+        return lambda: torch.autograd.backward(outputs, grads)
+    forks = _forks([get_gradient_edge(t).node for t in outputs], {get_gradient_edge(t).node for t in inputs})
+    if not forks:
+        torch.autograd.backward(outputs, grads)
+        return lambda: None
+    arrived: dict[Any, tuple[torch.Tensor | None, ...]] = {}
+    with contextlib.ExitStack() as hooks:
+        for node in forks:
+            hooks.enter_context(node.register_prehook(lambda incoming, node=node: arrived.__setitem__(node, incoming)))
+        torch.autograd.backward(outputs, grads, inputs=inputs, retain_graph=True)
+    # The outputs own the nodes of custom Functions, which must outlive the first half.
+    return lambda: _to_weights(forks, arrived, outputs)
+
+
+def _to_weights(
+    forks: dict[Any, list[torch.Tensor]], arrived: dict[Any, tuple[torch.Tensor | None, ...]], _: object
+) -> None:
+    while arrived:
+        node, incoming = arrived.popitem()
+        edges = [GradientEdge(node, index) for index, grad in enumerate(incoming) if grad is not None]
+        # The prehook undoes any tensor hook, which has already had its effect on `incoming`.
+        with node.register_prehook(lambda _, incoming=incoming: incoming):
+            if edges:
+                grads = [grad for grad in incoming if grad is not None]
+                torch.autograd.backward(edges, grads, inputs=forks[node], retain_graph=True)
+
+
+def _forks(roots: list[Any], input_nodes: set[Any]) -> dict[Any, list[torch.Tensor]] | None:
+    """The nodes at which a way to weights leaves the way to the inputs, each with its weights.
+
+    None unless every weight hangs on exactly one of them.
+    """
+    parents: dict[Any, list[Any]] = defaultdict(list)
+    for node in _reachable(roots, _children):
+        if node.name() in _INDIVISIBLE:
+            return None
+        for child in _children(node):
+            parents[child].append(node)
+    to_input = _reachable(list(input_nodes), parents.__getitem__)
+    if not to_input.issuperset(roots):
+        return None
+    forks, taken = {}, set[Any]()
+    for node in to_input:
+        branch = _reachable([child for child in _children(node) if child not in to_input], _children)
+        if not taken.isdisjoint(branch):
+            return None
+        taken |= branch
+        if weights := [leaf.variable for leaf in branch if hasattr(leaf, "variable")]:
+            forks[node] = weights
+    return forks
+
+
+def _children(node: Any) -> list[Any]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def _reachable(starts: list[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
+    found, pending = set(starts), list(starts)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found

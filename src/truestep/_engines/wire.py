@@ -1,0 +1,43 @@
+"""Sums over ranks whose traffic is narrower than the sum.
+
+An all-reduce in bf16 rounds after every addition, so its error grows with the ranks. Here each rank receives one slice
+from every rank and adds the slices in fp32. The bytes sent are the same.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def is_narrower(dtype: torch.dtype | None, than: torch.dtype) -> bool:
+    return dtype is not None and not than.is_complex and dtype.itemsize < than.itemsize
+
+
+def scatter(
+    flat: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup, *, async_op: bool
+) -> tuple[torch.Tensor, Any]:
+    """Send slice i of `flat` to rank i as `dtype`. Returns the slices received, and the pending work."""
+    sent = flat.to(dtype)
+    received = torch.empty_like(sent)
+    return received, dist.all_to_all_single(received, sent, group=group, async_op=async_op)
+
+
+def add_up(received: torch.Tensor, ranks: int) -> torch.Tensor:
+    slices = received.view(ranks, -1)
+    total = slices[0].to(at_least_fp32(received.dtype), copy=True)
+    for piece in slices[1:]:
+        total += piece
+    return total
+
+
+def gather(piece: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    """Start an all-gather of equal pieces into one flat tensor."""
+    # The public name of this call differs between versions of torch.
+    return group._allgather_base(out, piece)

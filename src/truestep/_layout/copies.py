@@ -1,0 +1,175 @@
+"""Counting each weight once, and checking that ranks taken to hold copies do hold them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from truestep import _kernels
+from truestep._engines.base import tilt
+from truestep._engines.c10d import CPU
+from truestep._engines.control import Control
+from truestep._errors import LayoutError
+from truestep._layout.census import Census
+
+_TOPIC = "checking copies"
+_COLUMNS = 4096
+
+
+class Shares(NamedTuple):
+    """For some of this rank's parameters: how their local sums of squares enter the sums over all ranks."""
+
+    weights: torch.Tensor
+    # Rows: one over the number of copies; a weight that sums to zero over the copies; 1 until they are checked.
+    matrix: torch.Tensor
+
+
+class Copies:
+    """The part of a layout that the norm needs. It holds no tensor of the model."""
+
+    def __init__(self, census: Census, control: Control, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self.census, self.control, self.group, self.device = census, control, group, device
+        self._unchecked = set(range(len(census.copied_weights)))
+        self._shares: dict[tuple[int, ...], Shares] = {}
+        self.calls = 0
+        self._last: tuple[torch.Tensor, torch.Event] | None = None
+        # Kernels on accelerators add in no fixed order, often under autocast, so copies there differ by more.
+        self.rounding = 1e-4 if device.type == "cpu" else 3e-2
+
+    @property
+    def all_checked(self) -> bool:
+        return not self._unchecked
+
+    def add_up(self, vector: torch.Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> torch.Tensor:
+        if self.group is not None:
+            dist.all_reduce(vector, op, self.group)
+        return vector
+
+    def shares(self, indices: tuple[int, ...]) -> Shares:
+        if (shares := self._shares.get(indices)) is None:
+            standings = [self.census.standings[index] for index in indices]
+            rows = [
+                [1 / len(s.holders) for s in standings],
+                [tilt(s.position, len(s.holders)) / len(s.holders) ** 2 for s in standings],
+                [s.copied in self._unchecked for s in standings],
+            ]
+            weights = torch.tensor([s.weight for s in standings], dtype=torch.int64, device=CPU)
+            matrix = torch.tensor(rows, dtype=torch.float64, device=CPU)
+            shares = Shares(*(tensor.to(self.device, non_blocking=True) for tensor in (weights, matrix)))
+            if len(self._shares) >= 16:
+                self._shares.clear()
+            self._shares[indices] = shares
+        return shares
+
+    def in_doubt(self, total: float, drift: float, unchecked: float) -> bool:
+        """Whether the sums that `Shares.matrix` gave call for `check_gradients`. The same on every rank."""
+        return math.isfinite(total) and (unchecked > 0 or abs(drift) > self.rounding / 4 * total)
+
+    def exchange_last(self, sums: torch.Tensor) -> list[float]:
+        """Start copying `sums` off the accelerator, and return those of the last call, which have long arrived."""
+        last, self._last = self._last, (sums.to(CPU, non_blocking=True), torch.Event(sums.device))
+        self._last[1].record(torch.accelerator.current_stream(sums.device))
+        if last is None:
+            return [0.0] * len(sums)
+        last[1].synchronize()
+        return last[0].tolist()
+
+    def check_gradients(self, indices: Sequence[int], grads: Sequence[torch.Tensor], advice: str = "") -> None:
+        """Raise on every rank unless all copies have the same gradient. Those not listed count as zero."""
+        remedy = advice + (
+            "If each holds its own piece, such as its own experts, pass sharded={{'{name}': group}} to Layout. If "
+            "each holds a part of the gradient, pass partial={{'{name}': group}}. If they are pipeline stages, pass "
+            "stages=group. If they see different tokens, pass data=group to a Step's Layout, or reduce the gradients "
+            "first (a last backward under no_sync does not)."
+        )
+        self._unchecked -= self._compare(indices, grads, "gradients", remedy)
+        self._shares.clear()
+
+    def check_weights(self, indices: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
+        remedy = (
+            "If they are one weight, give it the same values on every rank: use one seed or one checkpoint. If each "
+            "holds its own piece, such as its own experts, pass sharded={{'{name}': group}} to Layout. If they are "
+            "pipeline stages, pass stages=group. If they train different models, pass group=."
+        )
+        self._compare(indices, weights, "values", remedy)
+
+    def check_same_choice(self, indices: Sequence[int]) -> None:
+        """Raise on every rank unless all copies of a parameter are among `indices`, or none is."""
+        chosen = set(indices)
+        marks = {index: torch.tensor([float(index in chosen)]) for index in range(len(self.census.standings))}
+        highest, lowest = self._extremes(marks, 1)
+        if (differing := (highest > lowest).flatten().nonzero()).numel():
+            name = self.census.names[self.census.copied_weights[int(differing[0])]]
+            raise LayoutError(
+                f"'{name}' is trained on some of the ranks that hold it and not on others. On all of them, give it to "
+                "the optimizer and set requires_grad alike."
+            )
+
+    def _compare(self, indices: Sequence[int], tensors: Sequence[torch.Tensor], what: str, remedy: str) -> set[int]:
+        """Returns the pieces that were equal and not zero."""
+        standings = self.census.standings
+        marks = {index: torch.zeros(4, dtype=torch.float64, device=CPU) for index in range(len(standings))}
+        with self.control.together(_TOPIC):
+            for index, tensor in zip(indices, tensors, strict=True):
+                if standings[index].copied is not None:
+                    rounding = max(self.rounding, 3e-2 if tensor.element_size() < 4 else 0)
+                    marks[index] = torch.cat([fingerprint(tensor), torch.tensor([rounding], device=CPU)])
+        highest, lowest = self._extremes(marks, 4)
+        norms, tolerances = highest[:, 0], highest[:, 3]
+        # A gradient that should be zero is all rounding, so it is measured against the whole model's.
+        allowed = tolerances * norms.clamp(min=0.01 * float(norms.nan_to_num(0, 0, 0).norm()))
+        excess = ((highest - lowest)[:, :3].amax(1) / allowed).nan_to_num(0)
+        if excess.numel() and excess.max() > 1:
+            raise self._mismatch(int(excess.argmax()), marks, what, remedy)
+        return set((norms > 0).nonzero().flatten().tolist())
+
+    def _extremes(self, marks: dict[int, torch.Tensor], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The largest and smallest mark among the copies of each piece."""
+        slots = torch.full((len(self.census.copied_weights), 2, width), -math.inf, dtype=torch.float64, device=CPU)
+        for index, mark in marks.items():
+            if (copied := self.census.standings[index].copied) is not None:
+                slots[copied] = torch.maximum(slots[copied], torch.stack([mark, -mark]))
+        if slots.numel():
+            self.control.maximum_of(_TOPIC, slots)
+        return slots[:, 0], -slots[:, 1]
+
+    def _mismatch(self, copied: int, marks: dict[int, torch.Tensor], what: str, remedy: str) -> LayoutError:
+        own = [mark[:3].tolist() for index, mark in marks.items() if self.census.standings[index].copied == copied]
+        gathered = zip(self.control.ranks, self.control.gather(_TOPIC, own or None), strict=True)
+        (first, reference), *others = [(rank, mark) for rank, found in gathered for mark in found or ()]
+        second = max(others, key=lambda other: math.dist(other[1], reference))[0]
+        name = self.census.names[self.census.copied_weights[copied]]
+        return LayoutError(
+            f"'{name}' has different {what} on ranks {first} and {second}, which were taken to hold copies. "
+            + remedy.format(name=name)
+        )
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's norm and two fixed random projections of it. Tensors a distance d apart differ by about d in these."""
+    device = CPU if tensor.device.type == "mps" else tensor.device
+    columns, rows = (factor.to(device) for factor in _directions())
+    projections = torch.zeros(2, dtype=torch.float64, device=device)
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    offset = 0
+    for chunk in _kernels.chunks(tensor.detach()):
+        # Padded at both ends, so that an element's place in the grid does not depend on how the tensor was chunked.
+        before, after = offset % _COLUMNS, -(offset + len(chunk)) % _COLUMNS
+        grid = torch.nn.functional.pad(chunk.to(device).double(), (before, after)).view(-1, _COLUMNS)
+        row_numbers = torch.arange(offset // _COLUMNS, offset // _COLUMNS + len(grid), device=device)
+        projections += (grid @ columns * rows[row_numbers % len(rows)]).sum(0)
+        offset += len(chunk)
+    return torch.cat([_kernels.squares([tensor], CPU).sqrt(), projections.cpu()])
+
+
+@functools.cache
+def _directions() -> tuple[torch.Tensor, torch.Tensor]:
+    generator = torch.Generator(CPU).manual_seed(0)
+    columns = torch.randn(_COLUMNS, 2, dtype=torch.float64, device=CPU, generator=generator)
+    return columns, torch.randn(8191, 2, dtype=torch.float64, device=CPU, generator=generator).sign()

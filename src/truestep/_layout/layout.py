@@ -1,0 +1,183 @@
+"""The public `Layout`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from truestep._engines import c10d, dtensor, find_engines
+from truestep._engines.base import Dtypes
+from truestep._engines.c10d import CPU, Group, Ranks
+from truestep._engines.control import Control, control_of
+from truestep._engines.pipeline import Pipeline
+from truestep._errors import LayoutError
+from truestep._layout.copies import Copies
+from truestep._layout.explain import explain
+from truestep._layout.survey import Survey, exchange
+from truestep._layout.sync import Mode, Routes, Sync
+
+_TOPIC = "building a Layout"
+
+
+class Layout:
+    """Which ranks hold copies of each parameter, which hold pieces, and which see different tokens.
+
+    All ranks of `group` construct it together. DTensor placements and the groups of DDP and FSDP are read from the
+    model; the keywords say only what cannot be read. Ranks that nothing accounts for are taken to hold copies, which
+    is checked. A group is a `ProcessGroup` or a `DeviceMesh`; patterns are `fnmatch` patterns on unwrapped names.
+
+    Args:
+        model: A module, a list of modules, or a `Pipeline`.
+        group: All ranks that train this model. The world by default.
+        data: The ranks that see different tokens, context-parallel ones included. By default DDP's or FSDP's.
+        stages: The pipeline's group, whose ranks hold different parameters even under equal names.
+        tied: Tuples of names, each one weight that several stages hold.
+        sharded: `{pattern: group}` for plain tensors of which each rank of the group holds its own piece.
+        partial: `{pattern: group}` for copies whose gradients still need summing over the group.
+
+    >>> print(Layout(torch.nn.Linear(3, 2)).explain())
+    Rank 0 of 1. Data: rank 0.
+    parameter  shape  this rank holds  copies  from
+    weight     2 × 3  all of it        none    the only holder
+    bias       2      all of it        none    the only holder
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module] | Pipeline,
+        *,
+        group: Group | None = None,
+        data: Group | None = None,
+        stages: Group | None = None,
+        tied: Iterable[Sequence[str]] = (),
+        sharded: Mapping[str, Group] | None = None,
+        partial: Mapping[str, Group] | None = None,
+    ) -> None:
+        self._control = control_of(c10d.world_ranks() if group is None else c10d.ranks_of(group))
+        survey = self._survey = Survey(self._control.ranks)
+        with self._control.together(_TOPIC, LayoutError):
+            self._modules = modules_of(model)
+            if isinstance(model, Pipeline) and stages is None:
+                stages = model._group
+            if stages is not None:
+                survey.stages = survey.ranks(stages, "stages")
+            survey.read_modules(self._modules, _owners(model, len(self._modules), survey.stages))
+            if data is not None:
+                survey.data = survey.ranks(data, "data")
+            survey.declare("sharded", sharded)
+            survey.declare("partial", partial)
+            survey.tie(tied)
+            if group is not None:
+                survey.ranks(group, "group")
+        self._copies = count_copies(survey, self._control)
+        self._census = self._copies.census
+        self._index = {id(holding.param): index for index, holding in enumerate(survey.holdings)}
+        self._routes = Routes(survey, self._census)
+        self._groups: dict[Ranks, dist.ProcessGroup] = {}
+        self._make_groups([self._census.data, *self._routes.partial, *self._routes.tied])
+        # The gradients that sync_grads() last summed, each with its version then.
+        self._synced: list[tuple[weakref.ref[torch.Tensor], int]] = []
+
+    def explain(self) -> str:
+        """A table of this rank's parameters: what was concluded about each, and from what. Not a collective."""
+        return explain(self._control.rank, self._survey, self._census)
+
+    def sync_grads(self) -> None:
+        """Sum tied and partial gradients. Every rank calls this once, after its last backward. `Step` does so too."""
+        holdings = self._survey.holdings
+        indices = [i for i, h in enumerate(holdings) if (h.partial or h.tie is not None) and h.param.requires_grad]
+        params = [holdings[index].param for index in indices]
+        wholes = [self._census.standings[index].whole for index in indices]
+        used = torch.zeros(self._census.wholes + 1, dtype=torch.uint8, device=CPU)
+        used[[whole for whole, param in zip(wholes, params, strict=True) if param.grad is not None]] = 1
+        used[-1] = self._already_synced()
+        if self._control.maximum_of("summing tied and partial gradients", used)[-1]:
+            raise LayoutError("sync_grads() has already summed these gradients. Call it once, after the last backward.")
+        dtypes = Dtypes({id(param): param.grad_dtype for param in params if param.grad_dtype != param.dtype})
+        self._sync(indices, dtypes, "declared").finish()
+        for param, whole in zip(params, wholes, strict=True):
+            if not used[whole]:
+                param.grad = None
+        self._synced = [(weakref.ref(param.grad), param.grad._version) for param in params if param.grad is not None]
+
+    def sum(self, value: torch.Tensor | float) -> torch.Tensor:
+        """The sum of a number or tensor over the data ranks, which all call this. It raises inside `loss_fn`.
+
+        >>> Layout(torch.nn.Linear(3, 2)).sum(7)
+        tensor(7)
+        """
+        if self._control.in_attempt:
+            raise RuntimeError(
+                "layout.sum() was called inside loss_fn, where it would see one microbatch and not the batch. Call it "
+                "on the whole batch before the step, or return Mean(total, count) and let the step count."
+            )
+        if not isinstance(value, torch.Tensor):
+            value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        value = dtensor.whole(value.detach())
+        inexact = value.is_floating_point() or value.is_complex()
+        result_dtype = torch.promote_types(value.dtype, torch.float32) if inexact else torch.int64
+        if (group := self._groups.get(self._census.data)) is None:
+            return value.to(result_dtype, copy=True)
+        # One dtype on the wire, whatever each rank passed: an empty share's count is often a plain 0.
+        total = value.to(c10d.carrier(group, self._copies.device), torch.float64, copy=True).contiguous()
+        dist.all_reduce(total, group=group)
+        exact = inexact or bool((total == total.round()).all())
+        return total.to(value.device, result_dtype if exact else torch.float32)
+
+    def _require_model(self, model: object) -> None:
+        """Raise unless this layout was built from `model` as it is now."""
+        modules = modules_of(model)
+        for engine in self._survey.engines:
+            engine.rest()
+        params = {id(param) for module in modules for param in module.parameters()}
+        engines = sum(len(find_engines(module)) for module in modules)
+        staged = not isinstance(model, Pipeline) or self._census.stages == model._group.size()
+        if params != self._index.keys() or engines != len(self._survey.engines) or not staged:
+            raise LayoutError(
+                "The layout was built from another model, or from this one before it was wrapped. Pass Layout the "
+                "same model, list or Pipeline that Step gets."
+            )
+
+    def _make_groups(self, wanted: Iterable[Ranks]) -> None:
+        distinct = {id(ranks): ranks for ranks in wanted}.values()
+        self._groups |= self._control.groups_for(distinct, self._survey.groups)
+
+    def _sync(self, indices: Sequence[int], dtypes: Dtypes, mode: Mode) -> Sync:
+        return Sync(self._survey, self._census, self._routes, self._groups, indices, dtypes, mode)
+
+    def _already_synced(self) -> bool:
+        return any((grad := reference()) is not None and grad._version == then for reference, then in self._synced)
+
+    def _advice(self) -> str:
+        declared = any(holding.partial or holding.tie is not None for holding in self._survey.holdings)
+        return "If it is tied or partial, call layout.sync_grads() after the last backward. " if declared else ""
+
+
+def count_copies(survey: Survey, control: Control) -> Copies:
+    census, device = exchange(survey, control)
+    if control.size == 1:
+        return Copies(census, control, None, device)
+    survey.offer([c10d.world()])
+    group = control.groups_for([control.ranks], survey.groups)[control.ranks]
+    return Copies(census, control, group, c10d.carrier(group, device))
+
+
+def modules_of(model: object) -> list[nn.Module]:
+    if isinstance(model, Pipeline):
+        return model._modules
+    modules: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if wrong := [type(module).__name__ for module in modules if not isinstance(module, nn.Module)]:
+        raise TypeError(f"The model must be a module, a list of modules or a Pipeline, not {wrong[0]}.")
+    return modules
+
+
+def _owners(model: object, count: int, stages: Ranks) -> Sequence[int]:
+    """The index of each module: of its stage in a pipeline, else in the list."""
+    if isinstance(model, Pipeline):
+        return model._stage_indices
+    return [index * len(stages) + stages.index(c10d.own_rank()) for index in range(count)] if stages else range(count)

@@ -1,0 +1,188 @@
+"""Summing gradients over one group, in buckets that can start while the last backward is still running."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from truestep._engines import c10d, dtensor, wire
+from truestep._engines.base import Dtypes
+
+_BUCKET_BYTES = 25 * 2**20
+
+
+def expected_dtype(param: torch.Tensor, dtypes: Dtypes) -> torch.dtype:
+    """The dtype of a reduced gradient. Ranks cannot know what arrived on others, so 'any' becomes at least fp32."""
+    return dtypes.grads.get(id(param), param.dtype) or wire.at_least_fp32(param.dtype)
+
+
+class Reducer:
+    """Sums the gradients of `params`, which every rank of the group lists in the same order. None counts as zero."""
+
+    def __init__(
+        self, params: Sequence[torch.Tensor], sparse: Sequence[torch.Tensor], group: dist.ProcessGroup, dtypes: Dtypes
+    ) -> None:
+        self.group = group
+        self.unused: set[int] = set()
+        # Set when a gradient grew after its bucket had left, as a weight shared by reentrant checkpoints does.
+        self.left_early = False
+        self._sparse, self._dtypes = sparse, dtypes
+        self._buckets = [_Bucket(members, group, dtypes) for members in _fill_buckets(params, dtypes)]
+        self._started = 0
+        self._lock = threading.Lock()
+
+    def reset(self) -> None:
+        self.unused, self.left_early, self._started = set(), False, 0
+        for bucket in self._buckets:
+            bucket.release()
+
+    @contextlib.contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Around the last backward: start each bucket, in order, as soon as its gradients are complete."""
+        awaited = [{id(param) for param in bucket.params} for bucket in self._buckets]
+        bucket_of = {param: waiting for waiting in awaited for param in waiting}
+
+        def arrived(param: torch.Tensor) -> None:
+            with self._lock:
+                bucket_of[id(param)].discard(id(param))
+                while self._started < len(awaited) and not awaited[self._started]:
+                    self._start_next()
+
+        with contextlib.ExitStack() as hooks:
+            for param in (param for bucket in self._buckets for param in bucket.params):
+                hooks.enter_context(param.register_post_accumulate_grad_hook(arrived))
+            yield
+
+    def _start_next(self) -> None:
+        self.unused |= self._buckets[self._started].start()
+        self._started += 1
+        if self._started > 2:
+            self._buckets[self._started - 3].advance()
+
+    def start(self) -> None:
+        """Start the buckets that are still waiting."""
+        early = self._buckets[: self._started]
+        self.left_early = any(param.grad is not None for bucket in early for param in bucket.params)
+        while self._started < len(self._buckets):
+            self._start_next()
+        for bucket in self._buckets:
+            bucket.advance()
+
+    def finish(self) -> None:
+        for bucket in self._buckets:
+            bucket.finish()
+        for param in self._sparse:
+            if param.grad is None:
+                self.unused.add(id(param))
+            param.grad = _sum_sparse(param, expected_dtype(param, self._dtypes), self.group)
+
+
+def _fill_buckets(params: Sequence[torch.Tensor], dtypes: Dtypes) -> list[list[torch.Tensor]]:
+    """Buckets of one dtype and device each, in the order in which a backward usually completes them."""
+    full: list[list[torch.Tensor]] = []
+    filling: dict[object, tuple[list[torch.Tensor], int]] = {}
+    for param in reversed(params):
+        dtype, values = expected_dtype(param, dtypes), dtensor.local(param)
+        members, size = filling.pop((dtype, values.device), ([], 0))
+        members.append(param)
+        size += values.numel() * dtype.itemsize
+        if size >= _BUCKET_BYTES:
+            full.append(members)
+        else:
+            filling[dtype, values.device] = members, size
+    return full + [members for members, _ in filling.values()]
+
+
+class _Bucket:
+    def __init__(self, params: list[torch.Tensor], group: dist.ProcessGroup, dtypes: Dtypes) -> None:
+        self.params, self._group = params, group
+        self._dtype = expected_dtype(params[0], dtypes)
+        self._wire = self._dtype if dtypes.wire is None or self._dtype.is_complex else dtypes.wire
+        self._narrow = wire.is_narrower(self._wire, self._dtype)
+        self._slots = []
+        offset = 0
+        for values in map(dtensor.local, params):
+            # A gradient is laid out as its parameter is, and starts on a boundary: fused optimizers rely on both.
+            self._slots.append((values.shape, torch.empty_like(values, device="meta").stride(), offset))
+            offset += values.numel() + -values.numel() % 8
+        self._size = offset + -offset % group.size()
+        self.release()
+
+    def release(self) -> None:
+        self._flat = self._received = torch.empty(0)
+        self._work: Any = None
+        self._advanced = True
+
+    def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        return [flat.as_strided(*slot) for slot in self._slots]
+
+    @torch.no_grad()
+    def start(self) -> set[int]:
+        """Move the gradients in and send them. Returns the ids of the parameters that had none."""
+        device = c10d.carrier(self._group, dtensor.local(self.params[0]).device)
+        self._flat = torch.empty(self._size, dtype=self._wire, device=device)
+        unused = {id(param) for param in self.params if param.grad is None}
+        views, grads = [], []
+        for param, view in zip(self.params, self._views(self._flat), strict=True):
+            if (grad := dtensor.local_grad(param)) is None:
+                view.zero_()
+            else:
+                views.append(view)
+                grads.append(grad if grad.layout == torch.strided else grad.to_dense())
+            param.grad = None
+        if views:
+            torch._foreach_copy_(views, grads)
+        if self._narrow:
+            self._received, self._work = wire.scatter(self._flat, self._wire, self._group, async_op=True)
+        else:
+            self._work = dist.all_reduce(self._flat, group=self._group, async_op=True)
+        self._advanced = self._wire == self._dtype
+        return unused
+
+    def advance(self) -> None:
+        """Do the second half of a narrow sum, or give back the memory of a wide one."""
+        if self._advanced:
+            return
+        self._advanced = True
+        self._work.wait()
+        if self._narrow:
+            piece = wire.add_up(self._received, self._group.size()).to(self._wire)
+            self._received, self._work = piece, wire.gather(piece, self._flat, self._group)
+        else:
+            self._flat, self._work = self._flat.to(self._dtype), None
+
+    def finish(self) -> None:
+        if self._work is not None:
+            self._work.wait()
+        flat = self._flat.to(dtensor.local(self.params[0]).device, self._dtype)
+        self.release()
+        for param, view in zip(self.params, self._views(flat), strict=True):
+            param.grad = dtensor.like(param, view)
+
+
+def _sum_sparse(param: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup) -> torch.Tensor | None:
+    """Sum an embedding's sparse gradient by gathering its rows. NCCL has no sparse all-reduce."""
+    grad, device = param.grad, c10d.carrier(group, param.device)
+    rows = None if grad is None or not grad.is_sparse else grad.coalesce()
+    own = 0 if rows is None else len(rows.values())
+    sizes = torch.tensor([own, grad is not None and rows is None], device=device)
+    dist.all_reduce(sizes, dist.ReduceOp.MAX, group)
+    most, dense = sizes.tolist()
+    if dense:  # The weight is also used densely, as a tied output layer is.
+        total = torch.zeros_like(param, dtype=dtype) if grad is None else grad.to_dense().to(dtype)
+        dist.all_reduce(total, group=group)
+        return total
+    indices = torch.full((group.size() + 1, most), -1, device=device)
+    values = torch.zeros(group.size() + 1, most, *param.shape[1:], dtype=dtype, device=device)
+    if rows is not None:
+        indices[0, :own], values[0, :own] = rows.indices()[0], rows.values()
+    for gathered in (indices, values) if most else ():
+        dist.all_gather(list(gathered[1:]), gathered[0], group)
+    real = indices[1:] >= 0
+    total = torch.sparse_coo_tensor(indices[1:][real][None], values[1:][real], param.shape, check_invariants=False)
+    return total.coalesce().to(param.device)

@@ -1,0 +1,201 @@
+"""What this rank holds, read from the model and the keywords, and the exchange of that with the other ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from truestep._engines import c10d, dtensor, find_engines, fsdp1, unwrapped_parameters
+from truestep._engines.base import Engine, Wrapping
+from truestep._engines.c10d import Group, Ranks
+from truestep._engines.control import Control
+from truestep._errors import LayoutError
+from truestep._layout.census import Census, Claim, Cut, Description, Place, take_census
+
+_TOPIC = "building a Layout"
+
+
+@dataclass
+class Holding:
+    """One of this rank's parameters, and what the model and the keywords say of it."""
+
+    param: torch.Tensor
+    owner: int
+    names: list[str]
+    wrapping: Wrapping | None = None
+    sparse: bool = False
+    spread: dtensor.Spread | None = None
+    tie: int | None = None
+    # The pattern that matched, and its group.
+    sharded: tuple[str, Ranks] | None = None
+    partial: tuple[str, Ranks] | None = None
+
+    def matches(self, pattern: str) -> bool:
+        return any(fnmatchcase(name, pattern) or fnmatchcase(f"{self.owner}:{name}", pattern) for name in self.names)
+
+    def cut(self) -> tuple[Cut, int | None]:
+        """How the parameter is cut, and which piece this rank holds."""
+        spread, rank = self.spread, c10d.own_rank()
+        pieces, piece, span = (1, 0, 1) if spread is None else (spread.pieces, spread.piece, len(spread.ranks))
+        declared = self.sharded[1] if self.sharded else ()
+        for ranks in (self.wrapping.shards if self.wrapping else (), declared):
+            if ranks:
+                piece = None if piece is None else ranks.index(rank) * pieces + piece
+                pieces, span = pieces * len(ranks), span * len(ranks)
+        return Cut(pieces, span, len(declared) or 1), piece
+
+
+@dataclass
+class Survey:
+    """This rank's side of a layout."""
+
+    within: Ranks
+    holdings: list[Holding] = field(default_factory=list)
+    engines: list[Engine] = field(default_factory=list)
+    data: Ranks | None = None
+    stages: Ranks = ()
+    # Existing process groups by their sorted ranks.
+    groups: dict[Ranks, dist.ProcessGroup] = field(default_factory=dict)
+    # Each pattern, with its keyword, and whether it matched on this rank.
+    patterns: dict[str, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._inside = frozenset(self.within)
+        self._spreads: dict[object, dtensor.Spread] = {}
+
+    def read_modules(self, modules: Sequence[nn.Module], owners: Sequence[int]) -> None:
+        by_id: dict[int, Holding] = {}
+        for module, owner in zip(modules, owners, strict=True):
+            engines = find_engines(module)
+            for engine in engines:
+                engine.rest()
+            self.engines += engines
+            wrappings = {key: wrapping for engine in engines for key, wrapping in engine.wrappings().items()}
+            sparse = {
+                id(getattr(layer, "weight", None))
+                for layer in module.modules()
+                if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+            }
+            for name, param in unwrapped_parameters(module):
+                holding = by_id.setdefault(id(param), Holding(param, owner, [], sparse=id(param) in sparse))
+                holding.names.append(name)
+                holding.wrapping = wrappings.get(id(param), holding.wrapping)
+        self._add(by_id.values())
+
+    def read_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._add(Holding(tensor, 0, [f"parameter {index}"]) for index, tensor in enumerate(tensors))
+
+    def _add(self, holdings: Iterable[Holding]) -> None:
+        self.holdings = list(holdings)
+        for holding in self.holdings:
+            name, param = holding.names[0], holding.param
+            if nn.parameter.is_lazy(param):
+                raise LayoutError(f"'{name}' has no shape yet. Run the lazy module once first.")
+            if holding.wrapping is None and fsdp1.is_piece(param):
+                raise LayoutError(
+                    f"'{name}' belongs to FSDP1, whose tensors do not say how they are sharded. Pass the wrapped "
+                    "module instead of its parameters, or layout=Layout(model)."
+                )
+            if isinstance(param, DTensor):
+                key = dtensor.spread_key(param)
+                if key not in self._spreads:
+                    self._spreads[key] = dtensor.spread(param)
+                    self._require_inside(self._spreads[key].ranks, f"The mesh of '{name}'")
+                holding.spread = self._spreads[key]
+        for wrapping in dict.fromkeys(holding.wrapping for holding in self.holdings if holding.wrapping):
+            self._require_inside(wrapping.ranks, f"{wrapping.engine.name}'s group")
+            self.data = tuple(sorted({*(self.data or ()), *wrapping.ranks}))
+            self.offer(wrapping.groups)
+        self.offer(group for spread in self._spreads.values() for group in spread.groups)
+
+    def offer(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        for group in groups:
+            self.groups.setdefault(tuple(sorted(c10d.ranks_of(group))), group)
+
+    def ranks(self, group: Group, keyword: str) -> Ranks:
+        ranks = c10d.ranks_of(group, keyword)
+        self._require_inside(ranks, f"The group given as {keyword}=")
+        self.offer(c10d.process_groups(group))
+        return ranks
+
+    def _require_inside(self, ranks: Ranks, what: str) -> None:
+        if outside := [rank for rank in ranks if rank not in self._inside]:
+            raise LayoutError(f"{what} has rank {outside[0]}, which group= lacks. Pass all ranks that train the model.")
+
+    def declare(self, keyword: str, groups: Mapping[str, Group] | None) -> None:
+        """Apply `sharded=` or `partial=`."""
+        if not isinstance(groups, Mapping | None):
+            raise TypeError(f"{keyword}= takes a dict of patterns and groups, such as {{'experts.*': group}}.")
+        for pattern, group in (groups or {}).items():
+            ranks = self.ranks(group, keyword)
+            for holding in self._matching(keyword, pattern):
+                if (earlier := getattr(holding, keyword)) is not None and earlier[1] != ranks:
+                    raise LayoutError(
+                        f"'{holding.names[0]}' matches both '{earlier[0]}' and '{pattern}' in {keyword}=, with "
+                        "different groups. Give it one group that spans both."
+                    )
+                setattr(holding, keyword, (pattern, ranks))
+
+    def tie(self, tied: Iterable[Sequence[str]]) -> None:
+        for index, names in enumerate(tied):
+            if isinstance(names, str) or not names:
+                raise TypeError("tied= takes a list of tuples of names, such as [('embed.weight', 'head.weight')].")
+            for holding in (holding for name in names for holding in self._matching("tied", name)):
+                if holding.tie not in (None, index):
+                    raise LayoutError(f"'{holding.names[0]}' is in two entries of tied=. Merge them into one tuple.")
+                holding.tie = index
+
+    def _matching(self, keyword: str, pattern: str) -> list[Holding]:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{keyword}= takes names or patterns as strings, not {type(pattern).__name__}.")
+        found = [holding for holding in self.holdings if holding.matches(pattern)]
+        self.patterns[f"'{pattern}' in {keyword}="] = bool(found)
+        return found
+
+    def describe(self) -> tuple[Description, list[int | None]]:
+        """This rank's description, and its piece under each of the description's cuts."""
+        cuts: dict[object, tuple[int, Cut, int | None]] = {}
+        claims = []
+        for holding in self.holdings:
+            key = id(holding.spread), id(holding.wrapping), holding.sharded and holding.sharded[0]
+            if key not in cuts:
+                cuts[key] = len(cuts), *holding.cut()
+            dtype = str(holding.param.dtype).removeprefix("torch.")
+            claims.append(Claim(holding.owner, holding.names[0], holding.tie, holding.param.shape, dtype, cuts[key][0]))
+        return Description(claims, [cut for _, cut, _ in cuts.values()]), [piece for _, _, piece in cuts.values()]
+
+
+def exchange(survey: Survey, control: Control) -> tuple[Census, torch.device]:
+    """Tell the other ranks what this one holds. Returns the conclusions, and the device for the norm's collective."""
+    description, pieces = survey.describe()
+    stages, data = survey.stages or (control.rank,), survey.data
+    stage = stages.index(control.rank)
+    devices = [holding.param.device for holding in survey.holdings if holding.param.device.type not in ("cpu", "meta")]
+    details = [description, survey.patterns, bool(devices), stage]
+    digest = hashlib.sha1(json.dumps(details).encode(), usedforsecurity=False).hexdigest()[:16]
+    place = Place(digest, pieces, stage, len(stages), min(stages), None if data is None else min(data), len(data or ()))
+
+    places = {rank: Place(*item) for rank, item in zip(control.ranks, control.gather(_TOPIC, place), strict=True)}
+    speaker = next(rank for rank, other in places.items() if other.description == digest)
+    told = control.gather(_TOPIC, [digest, *details] if speaker == control.rank else None)
+    descriptions, patterns, on_accelerator = {}, dict[str, bool](), False
+    for other, (claims, cuts), matched, has_devices, _ in filter(None, told):
+        descriptions[other] = Description([Claim(*claim) for claim in claims], [Cut(*cut) for cut in cuts])
+        patterns |= {pattern: found or patterns.get(pattern, False) for pattern, found in matched.items()}
+        on_accelerator |= has_devices
+    census = take_census(control.rank, places, descriptions)
+    if unmatched := [pattern for pattern, found in patterns.items() if not found]:
+        raise LayoutError(
+            f"{unmatched[0]} matches no parameter on any rank. Patterns match the names of the unwrapped model, "
+            f"such as {', '.join(map(repr, census.names[:3]))}."
+        )
+    device = (devices[0] if devices else c10d.accelerator()) if on_accelerator else c10d.CPU
+    return census, c10d.CPU if device.type == "mps" else device  # MPS has no float64.

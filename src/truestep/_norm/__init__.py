@@ -1,0 +1,1 @@
+"""The only norm, clip and statistics."""

@@ -1,0 +1,112 @@
+"""The public norm and clip, for a training loop of one's own."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+
+import torch
+
+from truestep import _kernels
+from truestep._layout import aliases
+from truestep._layout.layout import Layout
+from truestep._norm.measure import Measured, local_grads, measure
+from truestep._norm.scope import Parameters
+
+# torch adds this to the norm before dividing by it.
+EPSILON = 1e-6
+
+
+def grad_norm(parameters: Parameters, norm_type: float = 2.0, *, layout: Layout | None = None) -> torch.Tensor:
+    """The norm of the whole model's gradient, each weight counted once.
+
+    Every rank of the layout's group (the world, without a layout) calls this, also one that has no gradients.
+
+    Args:
+        parameters: A tensor, any iterable of tensors, a module or a list of modules.
+        norm_type: Any p but 0, `inf` included.
+        layout: Needed where copies and pieces cannot be read from the tensors: stages, plain-tensor experts.
+
+    Returns:
+        A plain 0-d tensor, equal on every rank: float32, or float64 for float64 gradients.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> grad_norm(weight)
+    tensor(5.)
+    """
+    return _result(_measure(parameters, math.inf, norm_type, layout))
+
+
+def clip_grad_norm_(
+    parameters: Parameters,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    layout: Layout | None = None,
+) -> torch.Tensor:
+    """Multiply the gradients by `min(1, max_norm / (norm + 1e-6))` and return their `grad_norm` before that.
+
+    It takes the arguments of `torch.nn.utils.clip_grad_norm_`, of which `foreach` has no effect. A non-finite norm
+    leaves the gradients untouched, and raises on every rank if `error_if_nonfinite` is set.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> clip_grad_norm_(weight, 1.0), weight.grad
+    (tensor(5.), tensor([0.6000, 0.8000]))
+    """
+    measured = _measure(parameters, max_norm, norm_type, layout)
+    norm, grads, limit = measured.norm, measured.grads, float(max_norm)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {float(norm_type)} for gradients from `parameters` is non-finite, so it cannot "
+            "be clipped. The gradients are unchanged. Pass error_if_nonfinite=False to get the norm back instead."
+        )
+    factor: float | torch.Tensor
+    if norm.is_cpu:
+        factor = clip_factor(norm.item(), limit)
+        if factor == 1:
+            return _result(measured)
+    else:
+        factor = torch.where(norm.isfinite(), (limit / (norm + EPSILON)).clamp(max=1), 1)
+    if aliases.start_together(grads):
+        aliases.separate(measured.params)
+        grads = [grad for grad in local_grads(measured.params) if grad is not None]
+    _kernels.scale_(grads, factor)
+    return _result(measured)
+
+
+def clip_factor(norm: float, limit: float) -> float:
+    return min(1.0, limit / (norm + EPSILON)) if math.isfinite(norm) else 1.0
+
+
+def checked_limit(limit: object, name: str) -> float:
+    if isinstance(limit, bool) or not isinstance(limit, Real | torch.Tensor):
+        raise TypeError(f"{name} must be a number, not {type(limit).__name__}.")
+    if not float(limit) >= 0:
+        raise ValueError(f"{name} must be zero or more, not {float(limit)}. For no limit, use float('inf').")
+    return float(limit)
+
+
+def checked_order(norm_type: float | str) -> float:
+    p = float(norm_type)
+    if p == 0 or math.isnan(p):
+        raise ValueError(f"norm_type must be a number other than 0, or inf, not {p}.")
+    return p
+
+
+def _measure(parameters: Parameters, max_norm: object, norm_type: float, layout: Layout | None) -> Measured:
+    def validate() -> None:
+        checked_limit(max_norm, "max_norm")
+        checked_order(norm_type)
+        if not isinstance(layout, Layout | None):
+            raise TypeError(f"layout= takes a truestep.Layout, not {type(layout).__name__}.")
+
+    return measure(parameters, float(norm_type), layout, validate)
+
+
+def _result(measured: Measured) -> torch.Tensor:
+    device = measured.params[0].device if measured.params else measured.norm.device
+    return measured.norm.to(torch.float64 if measured.has_float64 else torch.float32).to(device)

@@ -1,0 +1,1 @@
+"""Cutting batches and choosing the size of the pieces. No collectives."""

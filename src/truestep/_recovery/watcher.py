@@ -1,0 +1,210 @@
+"""The side thread that answers an alarm for a rank whose main thread may be stuck in a collective.
+
+It talks only to the store, never to the device. The rank that raised the alarm coordinates: it reads how many calls
+each rank has made, then the few calls that some rank lacks, and hands each rank its stand-ins. The store's traffic is
+therefore linear in the number of ranks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from truestep._engines import c10d
+from truestep._engines.control import Control
+from truestep._engines.gate import POINT_TO_POINT, Call, Ledger
+from truestep._errors import name_ranks, summary
+from truestep._recovery import plan
+
+# Seconds that a rank runs on after another rank's error, so that the same error on both is raised as each one's own.
+_GRACE = 1.0
+_PROBE_EVERY = 2.0
+_PARK_AFTER = 1.0
+
+
+class GivenUp(Exception):
+    """The attempt cannot be recovered from. The message says why."""
+
+
+@dataclass
+class Attempt:
+    """What the main thread and the watcher share."""
+
+    number: int
+    ledger: Ledger
+    started: float = field(default_factory=time.monotonic)
+    # The main thread has left the attempt's work, and makes no more calls.
+    stopped: bool = False
+    stopped_frozen: bool = False
+    answered: threading.Event = field(default_factory=threading.Event)
+    stand_ins: list[Call] = field(default_factory=list)
+    # The groups to drain afterwards.
+    groups: list[str] = field(default_factory=list)
+
+    def key(self, *parts: object) -> str:
+        return "/".join(map(str, (self.number, *parts)))
+
+
+class Watcher:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        # The main thread may be blocked on the shared connection, as it is while NCCL sets up.
+        self._store = control.store.clone()
+        # All ranks together ask the store at most 5,000 times a second.
+        self._interval = min(max(control.size / 5000, 0.02), 1.0)
+        self._attempt: Attempt | None = None
+        self._closed = False
+        self._awake, self._nudged = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="truestep-watcher", daemon=True)
+        self._thread.start()
+
+    def watch(self, attempt: Attempt | None) -> None:
+        self._attempt = attempt
+        if attempt is not None and not self._awake.is_set():
+            self._awake.set()
+
+    def nudge(self) -> None:
+        self._nudged.set()
+
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        self._closed, self._attempt = True, None
+        self._awake.set()
+        self._nudged.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join(5)
+
+    def _run(self) -> None:
+        probed = active = time.monotonic()
+        while self._awake.wait() and not self._closed:
+            self._nudged.wait(self._interval)
+            self._nudged.clear()
+            attempt, now = self._attempt, time.monotonic()
+            if attempt is None:
+                if now - active > _PARK_AFTER:
+                    self._awake.clear()
+                    if self._attempt is not None or self._closed:
+                        self._awake.set()
+                continue
+            probe, active = now - max(probed, attempt.started) > _PROBE_EVERY, now
+            probed = now if probe else probed
+            try:
+                self._look(attempt, probe)
+            except MemoryError:
+                continue  # The main thread is about to fail, and will then make room.
+            except Exception as error:
+                if self._attempt is attempt:
+                    self.give_up(attempt, str(error) if isinstance(error, GivenUp) else self._control.diagnose(error))
+
+    def _look(self, attempt: Attempt, probe: bool) -> None:
+        control = self._control
+        if attempt.answered.is_set():
+            self._check_verdict()
+        elif self._store.check([attempt.key("alarm")]):
+            self._answer(attempt, json.loads(self._store.get(attempt.key("alarm"))))
+        elif probe and not attempt.stopped:
+            # NCCL may wait for a killed rank without ever noticing.
+            self._check_verdict()
+            self._check_alive([control.ranks[(control.index + 1) % control.size]])
+
+    def give_up(self, attempt: Attempt, reason: str, store: dist.Store | None = None) -> None:
+        """Break every connection that this rank may be waiting on. Its peers then fail too, and do the same."""
+        attempt.ledger.freeze()
+        self._control.give_up(reason, store or self._store)
+        for group in list(attempt.ledger.groups.values()):
+            for backend in c10d.backends(group).values():
+                c10d.sever(backend)
+        attempt.answered.set()
+
+    def _answer(self, attempt: Attempt, alarm: Mapping[str, Any]) -> None:
+        ledger, me, leader = attempt.ledger, self._control.rank, alarm["rank"]
+        deadline = time.monotonic() + (0 if alarm["out_of_memory"] else _GRACE)
+        while not attempt.stopped and len(ledger.calls) <= alarm["calls"] and time.monotonic() < deadline:
+            time.sleep(0.005)
+        calls = ledger.freeze()
+        self._put({attempt.key("counts", me): plan.count(calls, ledger.members)})
+        if me == leader:
+            self._put({attempt.key("floors"): plan.floors(self._collect(attempt, "counts").values())})
+        tail = plan.tail(calls, self._await({leader: attempt.key("floors")})[leader])
+        members = {channel: _packed(ledger.members[channel]) for channel in {call.channel for call in calls}}
+        collectives = sorted({(call.group, call.channel) for call in calls if call.op not in POINT_TO_POINT})
+        self._put({attempt.key("tail", me): [tail, members, collectives]})
+        if me == leader:
+            self._hand_out(attempt)
+        stand_ins, attempt.groups = self._await({leader: attempt.key("plan", me)})[leader]
+        attempt.stand_ins = [Call(*call) for call in stand_ins]
+        attempt.answered.set()
+
+    def _hand_out(self, attempt: Attempt) -> None:
+        told = self._collect(attempt, "tail")
+        tails = {rank: [(position, Call(*call)) for position, call in tail] for rank, (tail, _, _) in told.items()}
+        packed = {channel: ranks for _, members, _ in told.values() for channel, ranks in members.items()}
+        members = {channel: _unpacked(ranks) for channel, ranks in packed.items()}
+        groups = defaultdict(list)
+        for group, channel in sorted({tuple(pair) for _, _, used in told.values() for pair in used}):
+            for rank in members[channel]:
+                groups[rank].append(group)
+        try:
+            owed = plan.stand_ins(tails, members)
+        except plan.Disagreement as error:
+            raise GivenUp(f"A failed attempt could not be undone: {summary(error)}.") from error
+        self._put({attempt.key("plan", rank): [owed.get(rank, []), groups[rank]] for rank in self._control.ranks})
+
+    def _put(self, values: Mapping[str, object]) -> None:
+        self._store.multi_set(list(values), [json.dumps(value) for value in values.values()])
+
+    def _collect(self, attempt: Attempt, topic: str) -> dict[int, Any]:
+        return self._await({rank: attempt.key(topic, rank) for rank in self._control.ranks})
+
+    def _await(self, keys: Mapping[int, str]) -> dict[int, Any]:
+        """The value that each rank puts under its key."""
+        started = probed = time.monotonic()
+        pause = 0.0005
+        while not self._store.check(list(keys.values())):
+            time.sleep(pause)
+            pause, now = min(pause * 1.5, self._interval), time.monotonic()
+            if now - probed > 10 * self._interval:
+                probed = now
+                self._check_verdict()
+                silent = [rank for rank, key in keys.items() if not self._store.check([key])]
+                self._check_alive(silent)
+                if silent and (self._closed or now - started > self._control.timeout.total_seconds()):
+                    raise GivenUp(f"No answer from {name_ranks(silent)} in {now - started:.0f} s.")
+        return dict(zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True))
+
+    def _check_verdict(self) -> None:
+        if (verdict := self._control.read_verdict(self._store)) is not None:
+            raise GivenUp(verdict)
+
+    def _check_alive(self, ranks: Sequence[int]) -> None:
+        if self._control.lost(ranks):
+            raise GivenUp(self._control.diagnose(RuntimeError("connection closed")))
+
+
+def forget(attempt: Attempt, control: Control) -> None:
+    """Delete the attempt's keys, once every rank is done with them."""
+    keys = [attempt.key(topic, control.rank) for topic in ("counts", "tail", "plan")]
+    with contextlib.suppress(RuntimeError):  # Not every store can delete.
+        for key in keys + ([attempt.key("alarm"), attempt.key("floors")] if control.index == 0 else []):
+            control.store.delete_key(key)
+
+
+def _packed(ranks: Sequence[int]) -> object:
+    """Evenly spaced ranks, as most groups' are, in constant space."""
+    step = ranks[1] - ranks[0] if len(ranks) > 2 else 0
+    even = step and list(ranks) == list(range(ranks[0], ranks[-1] + step, step))
+    return {"range": [ranks[0], ranks[-1] + step, step]} if even else ranks
+
+
+def _unpacked(ranks: Any) -> Sequence[int]:
+    return range(*ranks["range"]) if isinstance(ranks, dict) else list(ranks)

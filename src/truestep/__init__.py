@@ -1,0 +1,27 @@
+"""A training step that equals the one-process step on any parallel layout, and survives running out of memory."""
+
+from truestep import policies
+from truestep._engines.pipeline import Pipeline
+from truestep._errors import LayoutError, StepError
+from truestep._layout.layout import Layout
+from truestep._norm.clip import clip_grad_norm_, grad_norm
+from truestep._reducers import Cat, Max, Mean, Min, Sum
+from truestep._report import Report
+from truestep._step.step import Step
+
+__all__ = [
+    "Cat",
+    "Layout",
+    "LayoutError",
+    "Max",
+    "Mean",
+    "Min",
+    "Pipeline",
+    "Report",
+    "Step",
+    "StepError",
+    "Sum",
+    "clip_grad_norm_",
+    "grad_norm",
+    "policies",
+]

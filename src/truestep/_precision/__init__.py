@@ -1,0 +1,1 @@
+"""The dtypes that gradients are kept in, and fp32 master weights."""

@@ -1,0 +1,66 @@
+"""How a value of one microbatch combines with those of all other microbatches and data ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """Σ total ÷ Σ count. As a loss, `total` is the microbatch's summed loss and `count` the tokens that it covers.
+
+    >>> losses = torch.tensor([2.0, 4.0])
+    >>> Mean(losses.sum(), count=len(losses))
+    Mean(total=tensor(6.), count=2)
+    """
+
+    total: torch.Tensor | float
+    count: torch.Tensor | float
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """Σ value. As a loss, it serves for terms that have each been divided by their own global count.
+
+    >>> Sum(torch.tensor(0.25))
+    Sum(value=tensor(0.2500))
+    """
+
+    value: torch.Tensor | float
+
+
+@dataclass(frozen=True, eq=False)
+class Max:
+    """The largest value, over all elements if it has several.
+
+    >>> Max(torch.tensor([1.0, 5.0]))
+    Max(value=tensor([1., 5.]))
+    """
+
+    value: torch.Tensor | float
+
+
+@dataclass(frozen=True, eq=False)
+class Min:
+    """The smallest value, over all elements if it has several.
+
+    >>> Min(3)
+    Min(value=3)
+    """
+
+    value: torch.Tensor | float
+
+
+@dataclass(frozen=True, eq=False)
+class Cat:
+    """For `evaluate`: tensors joined along dimension 0 on the CPU, or lists joined, by data rank and then by row.
+
+    >>> Cat(["yes", "no"])
+    Cat(value=['yes', 'no'])
+    """
+
+    value: torch.Tensor | Sequence[Any]

@@ -1,0 +1,1 @@
+"""The order of operations between a batch and `optimizer.step()`."""

@@ -1,0 +1,171 @@
+"""The forwards and backwards of one attempt."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from truestep._engines import reset_unlisted
+from truestep._engines.base import Dtypes
+from truestep._engines.pipeline import Pipeline
+from truestep._engines.stage import Job
+from truestep._layout import aliases
+from truestep._layout.layout import Layout
+from truestep._layout.reducer import Reducer
+from truestep._recovery.guard import Guard
+from truestep._recovery.snapshot import Buffers
+
+# Given what the user's function returned and whether the microbatch is real, returns what to call backward on.
+Take: TypeAlias = "Callable[[object, bool], torch.Tensor | None]"
+
+
+@dataclass
+class Share:
+    """This rank's microbatches for one attempt. Those after the first `real` are padding, and count for nothing."""
+
+    microbatches: list[Any]
+    real: int
+
+
+class Passes:
+    def __init__(self, model: object, layout: Layout, guard: Guard) -> None:
+        self.pipeline = model if isinstance(model, Pipeline) else None
+        self.modules, self.engines = layout._modules, layout._survey.engines
+        self._layout, self._guard = layout, guard
+        holdings = layout._survey.holdings
+        self.params = [holding.param for holding in holdings]
+        sharded = {id(h.param) for h in holdings if h.wrapping and h.wrapping.engine.communicates_in_backward}
+        self._accumulated_by_autograd = [param for param in self.params if id(param) not in sharded]
+        self._accumulated_by_wrapper = [param for param in self.params if id(param) in sharded]
+
+    @property
+    def needs_every_backward(self) -> bool:
+        return any(param.requires_grad for param in self._accumulated_by_wrapper)
+
+    def allowed(self, count: int) -> int:
+        """The fewest microbatches, from `count` up, that the layout can run."""
+        return count if self.pipeline is None else self.pipeline._allowed(count)
+
+    def prepare(self) -> None:
+        for engine in self.engines:
+            engine.prepare()
+        if self.pipeline is not None:
+            self.pipeline._prepare([self._layout._copies.device])
+
+    def evaluate(self, fn: Callable[..., object], share: Share, take: Take) -> None:
+        with torch.no_grad(), self._driving(Dtypes()):
+            self._run(fn, share, take, None)
+
+    def train(self, fn: Callable[..., object], share: Share, take: Take, dtypes: Dtypes, early: Reducer | None) -> None:
+        """`early` is the reducer that may start during the last backward."""
+        with torch.inference_mode(False), torch.enable_grad(), self._driving(dtypes):
+            self._run(fn, share, take, early)
+
+    def clear_gradients(self) -> None:
+        for param in self.params:
+            param.grad = None
+        for engine in self.engines:
+            engine.clear_gradients()
+
+    def reset(self) -> None:
+        """After a failed attempt."""
+        for engine in self.engines:
+            engine.reset()
+        reset_unlisted(self.modules)
+        self.forget_shapes()
+
+    def forget_shapes(self) -> None:
+        if self.pipeline is not None:
+            self.pipeline._forget_shapes()
+
+    @contextlib.contextmanager
+    def _driving(self, dtypes: Dtypes) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # An autocast around the whole loop would keep casts of old weights, or ones made without a graph.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            for engine in self.engines:
+                stack.enter_context(engine.driven(dtypes))
+            yield
+            for engine in self.engines:
+                engine.finish()
+
+    def _run(self, fn: Callable[..., object], share: Share, take: Take, early: Reducer | None) -> None:
+        before_padding: list[Buffers] = []
+        without_grad = [param for param in self._accumulated_by_autograd if param.requires_grad]
+
+        def before_forward(module: nn.Module | None, index: int) -> None:
+            if index == share.real:
+                before_padding.append(Buffers(self.modules if module is None else [module]))
+
+        def after_backward() -> None:
+            aliases.separate(without_grad)
+            without_grad[:] = [param for param in without_grad if param.grad is None]
+
+        if self.pipeline is None:
+            self._loop(fn, share, take, early, functools.partial(before_forward, None), after_backward)
+        else:
+            self._schedule(self.pipeline, fn, share, take, before_forward, after_backward)
+        for buffers in before_padding:
+            buffers.restore()
+
+    def _loop(
+        self,
+        fn: Callable[..., object],
+        share: Share,
+        take: Take,
+        early: Reducer | None,
+        before_forward: Callable[[int], None],
+        after_backward: Callable[[], None],
+    ) -> None:
+        ledger = self._guard.ledger
+        calls_before = len(ledger.calls)
+        for index, microbatch in enumerate(share.microbatches):
+            ledger.check()
+            last = index == len(share.microbatches) - 1
+            for engine in self.engines:
+                engine.before_microbatch(last=last)
+            before_forward(index)
+            loss = take(fn(microbatch), index < share.real)
+            if loss is None:
+                continue
+            with contextlib.ExitStack() as stack:
+                # If the model communicates on the reducer's group, ranks could interleave the two differently.
+                if last and early is not None and not ledger.used(early.group, since=calls_before):
+                    stack.enter_context(early.overlapping())
+                loss.backward()
+            del loss
+            after_backward()
+
+    def _schedule(
+        self,
+        pipeline: Pipeline,
+        fn: Callable[..., object],
+        share: Share,
+        take: Take,
+        before_forward: Callable[[nn.Module, int], None],
+        after_backward: Callable[[], None],
+    ) -> None:
+        control, training = self._layout._control, torch.is_grad_enabled()
+        for engine in self.engines if training else ():
+            engine.hold_gradients()
+        inputs = [pipeline._arguments(microbatch) for microbatch in share.microbatches]
+        job = Job(
+            inputs=inputs,
+            signatures=[pipeline._signature(arguments) for arguments in inputs],
+            loss=lambda output, index: take(fn(output, share.microbatches[index]), index < share.real),
+            before_forward=before_forward,
+            after_backward=after_backward,
+            engines=self.engines,
+            training=training,
+            store=dist.PrefixStore(f"{control.attempts}/shapes", control.store) if control.size > 1 else None,
+            check=self._guard.ledger.check,
+        )
+        pipeline._run(job)

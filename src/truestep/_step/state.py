@@ -1,0 +1,117 @@
+"""What a Step carries from one batch to the next, and the format in which that is saved."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from truestep._batch.sizer import Sizer
+from truestep._engines import dtensor
+from truestep._layout.layout import Layout
+from truestep._precision.masters import Masters
+from truestep._step.trained import Trained
+from truestep.policies import LossScale
+
+VERSION = 1
+
+
+@dataclass
+class Counters:
+    # Calls of the step, skipped ones included.
+    steps: int = 0
+    skips: int = 0
+    skips_in_a_row: int = 0
+    # The last global count, and what it was for each token guessed. They set the provisional divisor.
+    count: float = 1.0
+    count_per_token: float = 1.0
+
+
+@dataclass
+class State:
+    loss_scale: LossScale | None
+    counters: Counters = field(default_factory=Counters)
+    size: Sizer = field(default_factory=Sizer)
+    evaluation_size: Sizer = field(default_factory=Sizer)
+
+    def checksum(self) -> int:
+        """Equal on ranks that will take the same decisions."""
+        return zlib.crc32(repr((self.counters, self.loss_scale and self.loss_scale.scale)).encode())
+
+    def save(self, layout: Layout, trained: Trained) -> dict[str, Any]:
+        # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
+        return {
+            "version": VERSION,
+            "counters": dataclasses.asdict(self.counters),
+            "microbatch": dataclasses.asdict(self.size),
+            "evaluation_microbatch": dataclasses.asdict(self.evaluation_size),
+            "policies": json.dumps({"loss_scale": self.loss_scale._state() if self.loss_scale else {}}),
+            "masters": {
+                name: masters.tensors[id(param)]
+                for name, (masters, param) in _master_names(layout, trained).items()
+                if id(param) in masters.tensors
+            },
+        }
+
+    def load(self, saved: Mapping[str, Any], layout: Layout, trained: Trained) -> None:
+        """Everything is checked before anything changes."""
+        version = saved.get("version") if isinstance(saved, Mapping) else None
+        if not isinstance(version, int):
+            raise ValueError("This is not a Step's state: it has no version. Pass what step.state_dict() returned.")
+        if version > VERSION:
+            raise ValueError(f"This state has version {version}, and this truestep reads up to {VERSION}. Upgrade it.")
+        try:
+            loaded = State(
+                copy.copy(self.loss_scale),
+                Counters(**saved["counters"]),
+                Sizer(**saved["microbatch"]),
+                Sizer(**saved["evaluation_microbatch"]),
+            )
+            scale = json.loads(saved["policies"])["loss_scale"]
+            if bool(scale) != bool(self.loss_scale and self.loss_scale._state()):
+                raise ValueError(
+                    f"The state was saved {'with' if scale else 'without'} a dynamic loss_scale, unlike this Step."
+                )
+            if loaded.loss_scale is not None:
+                loaded.loss_scale._load(scale)
+            copies = _matched_masters(saved.get("masters", {}), layout, trained)
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"This Step's state is damaged or incomplete: {error!r}.") from error
+        self.counters, self.size, self.evaluation_size = loaded.counters, loaded.size, loaded.evaluation_size
+        if self.loss_scale is not None:
+            self.loss_scale._load(scale)
+        for masters, param, values in copies:
+            dtensor.local(masters.of(param)).copy_(values)
+
+
+def _master_names(layout: Layout, trained: Trained) -> dict[str, tuple[Masters, torch.Tensor]]:
+    """The parameters of this rank that need a master, by a name that is the same in every layout."""
+    named = {}
+    for masters in trained.masters:
+        for param in filter(masters.needs_master, masters.params()):
+            index = layout._index[id(param)]
+            holding, name = layout._survey.holdings[index], layout._census.names[layout._census.standings[index].weight]
+            if holding.sharded:  # A checkpoint takes plain tensors of one name for copies, and would keep only one.
+                name += f"[{holding.sharded[1].index(layout._control.rank)} of {len(holding.sharded[1])}]"
+            named[name + "'" * (name in named)] = masters, param
+    return named
+
+
+def _matched_masters(
+    saved: Mapping[str, torch.Tensor], layout: Layout, trained: Trained
+) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:
+    named, matched = _master_names(layout, trained), []
+    if saved and not named and trained.params:
+        raise ValueError(
+            "The state has master weights, but this Step keeps none. Pass the grad_dtype it was saved with."
+        )
+    for name in named.keys() & saved.keys():
+        masters, param = named[name]
+        matched.append((masters, param, dtensor.own_part(saved[name].detach(), param, f"The master of '{name}'")))
+    return matched

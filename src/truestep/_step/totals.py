@@ -1,0 +1,185 @@
+"""The step's one all-reduce: norms, loss, count and metrics in one vector, and what that vector says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from truestep import _kernels
+from truestep._engines.base import tilt
+from truestep._engines.c10d import CPU
+from truestep._errors import LayoutError, StepError
+from truestep._layout.copies import Copies
+from truestep._step.tally import Metric, Tally
+
+
+@dataclass
+class LocalGradients:
+    """This rank's gradients once they are reduced. Times its factor, each is a piece of the summed gradient."""
+
+    indices: tuple[int, ...] = ()
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    factors: list[float] = field(default_factory=list)
+    # The indices of the parameters that this rank's backward reached.
+    reached: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Signals:
+    """Small facts about this rank's attempt. Each is summed over the ranks."""
+
+    strained: float = 0
+    left_early: float = 0
+    unit_order: float = 0
+    scaled: float = 0
+    # Of the batch's first rows. All stages must have the same.
+    batch: torch.Tensor | float = 0.0
+
+
+_FLAGS = ("means", "sums", "differentiable", "new_metrics", "strained", "left_early", "unit_order", "scaled")
+_SUMS = ("loss", "count", "value_tilt", "value_size", "count_tilt", "count_size", "batch_tilt", "batch_size")
+_STAGES = ("counting", "counting_stage", "counting_stage_squared")
+_GRADIENTS = ("squares", "drift", "unchecked")
+_NAMED = (*_SUMS, *_STAGES, *_GRADIENTS, *_FLAGS)
+
+
+class Totals:
+    """Sums over all ranks, read to the host in one transfer. Equal on every rank."""
+
+    def __init__(
+        self, copies: Copies, tally: Tally, metrics: Sequence[Metric], gradients: LocalGradients, signals: Signals
+    ) -> None:
+        self._copies, self.tally, self.gradients, self.signals = copies, tally, gradients, signals
+        self._metrics = metrics = list(metrics)
+        census = copies.census
+        watched, squares = _gradient_sums(copies, gradients)
+        flags = [
+            *(
+                "Mean" in tally.kinds,
+                "Sum" in tally.kinds,
+                tally.differentiable,
+                not tally.values.keys() <= set(metrics),
+            ),
+            *(signals.strained, signals.left_early, signals.unit_order, signals.scaled),
+        ]
+        reached = [0.0] * census.wholes
+        for index in gradients.reached:
+            reached[census.standings[index].whole] = 1.0
+        parts = [
+            _loss_sums(copies, tally, signals),
+            watched,
+            torch.tensor(flags + reached, dtype=torch.float64, device=CPU).to(copies.device, non_blocking=True),
+            squares,
+            *(_metric_sums(tally, metric) for metric in metrics),
+        ]
+        vector = copies.add_up(torch.cat(parts))
+        if extremes := [tally.extreme(metric) for metric in metrics if metric[1] in ("Max", "Min")]:
+            # A NaN has been flagged in the sums: what a MAX makes of it depends on the backend.
+            largest = torch.stack(extremes).nan_to_num(-math.inf, math.inf, -math.inf)
+            vector = torch.cat([vector, copies.add_up(largest, dist.ReduceOp.MAX)])
+        sizes = [len(_NAMED), census.wholes, len(census.names), 3 * len(metrics), len(extremes)]
+        named, reached_anywhere, self.squares, by_metric, by_extreme = vector.cpu().split(sizes)
+        self._named: dict[str, float] = dict(zip(_NAMED, named.tolist(), strict=True))
+        self.reached: list[float] = reached_anywhere.tolist()
+        self._by_metric, self._extremes = by_metric.view(-1, 3).tolist(), by_extreme.tolist()
+
+    def __getitem__(self, name: str) -> float:
+        return self._named[name]
+
+    @property
+    def count(self) -> float | None:
+        if not self["means"]:
+            return None
+        count = self["count"] / self._copies.census.data_copies
+        return int(count) if count.is_integer() else count
+
+    @property
+    def summed_loss(self) -> float:
+        return self["loss"] / self._copies.census.data_copies
+
+    @property
+    def is_finite(self) -> bool:
+        return all(math.isfinite(self[name]) for name in ("squares", "loss", "count"))
+
+    def metrics(self) -> dict[str, float]:
+        found, extremes = {}, iter(self._extremes)
+        for (name, kind), (value, weight, present) in zip(self._metrics, self._by_metric, strict=True):
+            if kind == "Mean":
+                value = value / weight if weight else math.nan
+            elif kind == "Sum":
+                value /= self._copies.census.data_copies
+            elif kind in ("Max", "Min"):
+                extreme = next(extremes) * (1 if kind == "Max" else -1)
+                value = math.nan if value else extreme
+            if present and name in found:
+                raise ValueError(f"The metric '{name}' has different reducers in one batch. Give it one.")
+            if present:
+                found[name] = value
+        return found
+
+    def check(self) -> None:
+        """Raise, on every rank, if the sums show that the result would be wrong."""
+        if self["unit_order"]:
+            raise StepError(
+                "The ranks ran different FSDP units, or ran them in different orders, and so exchanged the wrong "
+                "weights. Run every unit on every rank: give an idle one a dummy input and add 0 × its output."
+            )
+        if self["means"] and self["sums"]:
+            raise ValueError(
+                "The loss was a Mean in some microbatches or ranks and a Sum in others. Use one form throughout, "
+                "with a count of 0 where there is nothing to count."
+            )
+        if self["count"] < 0:
+            raise ValueError(f"The loss's global count is {self.count}. A count cannot be negative.")
+        if self["counting"] * self["counting_stage_squared"] != self["counting_stage"] ** 2:
+            raise ValueError("More than one stage gave a count. Pass count=0 on the stages that compute no loss.")
+        if not self.is_finite:
+            return
+        if abs(self["batch_tilt"]) > 1e-9 * self["batch_size"]:
+            raise ValueError("The stages of a pipeline were given different batches. Give every stage the same one.")
+        if any(abs(self[f"{of}_tilt"]) > self._copies.rounding * self[f"{of}_size"] for of in ("value", "count")):
+            raise LayoutError(
+                "Ranks that were taken to see the same tokens have different losses or counts. Pass data=group to "
+                "Layout, with all ranks that see different tokens, context- and expert-parallel ones included."
+            )
+
+
+def _gradient_sums(copies: Copies, gradients: LocalGradients) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sums named in `_GRADIENTS`, and this rank's part of each weight's sum of squares."""
+    shares = copies.shares(gradients.indices)
+    factors = torch.tensor(gradients.factors, dtype=torch.float64, device=CPU).to(copies.device, non_blocking=True)
+    squares = _kernels.squares(gradients.tensors, copies.device) * factors.square()
+    by_weight = squares.new_zeros(len(copies.census.names)).index_add_(0, shares.weights, squares * shares.matrix[0])
+    return shares.matrix @ squares, by_weight
+
+
+def _loss_sums(copies: Copies, tally: Tally, signals: Signals) -> torch.Tensor:
+    """The sums named in `_SUMS` and `_STAGES`. A tilted sum vanishes if ranks that should agree do."""
+    census = copies.census
+    losses, counts, batch = (tally.stacked(numbers) for numbers in (tally.losses, tally.counts, [signals.batch]))
+    # An evaluation has no loss, so its sums are compared.
+    summed = [value for (_, kind), values in tally.values.items() if kind in ("Mean", "Sum") for value in values]
+    compared = losses if tally.kinds else tally.stacked(summed)
+    copy, stage = tilt(census.data_copy, census.data_copies), tilt(census.stage, census.stages)
+    count = counts.sum()
+    counting = (count != 0).double()
+    return torch.stack(
+        [
+            *(losses.sum(), count),
+            *(compared.sum() * copy, compared.abs().sum() * abs(copy), count * copy, count.abs() * abs(copy)),
+            *(batch[0] * stage, batch[0].abs() * abs(stage)),
+            *(counting, counting * census.stage, counting * census.stage**2),
+        ]
+    )
+
+
+def _metric_sums(tally: Tally, metric: Metric) -> torch.Tensor:
+    """Its value, or for a `Max` or `Min` its NaNs; its count; whether this rank has it."""
+    values = tally.stacked(tally.values.get(metric, []))
+    value = values.isnan().sum().double() if metric[1] in ("Max", "Min") else values.sum()
+    weight = tally.stacked(tally.weights.get(metric, [])).sum()
+    return torch.stack([value, weight, torch.full_like(weight, metric in tally.values)])

@@ -1,0 +1,182 @@
+"""The parameters that a step trains, with their optimizers, dtypes and reduction."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from truestep._engines import dtensor
+from truestep._engines.base import Dtypes
+from truestep._engines.optimizers import innermost
+from truestep._layout.layout import Layout
+from truestep._layout.reducer import expected_dtype
+from truestep._layout.sync import Mode, Sync
+from truestep._precision import contract
+from truestep._precision.masters import Masters
+from truestep._recovery import memory
+from truestep._step.totals import LocalGradients, Totals
+
+
+def optimizers_of(optimizer: Any) -> list[torch.optim.Optimizer]:
+    optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {type(each).__name__}.")
+        closure = inspect.signature(type(each).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise TypeError(f"{type(each).__name__} evaluates the loss itself, so it cannot be stepped by Step.")
+    return optimizers
+
+
+class Trained:
+    """The optimizers' parameters that require a gradient. They are read anew at every step, as they may change."""
+
+    def __init__(
+        self, layout: Layout, optimizer: Any, grad_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
+    ) -> None:
+        self._layout, self._holdings, self._engines = layout, layout._survey.holdings, layout._survey.engines
+        self._grad_dtype = contract.checked_dtype(grad_dtype, "grad_dtype")
+        self._reduce_dtype = contract.checked_dtype(reduce_dtype, "reduce_dtype")
+        self.optimizers = optimizers_of(optimizer)
+        self.masters = [Masters(innermost(each), self._dtype_for) for each in self.optimizers]
+        self.indices: tuple[int, ...] = ()
+        self.params: list[torch.Tensor] = []
+        self.dtypes = Dtypes()
+        self._syncs: dict[object, Sync] = {}
+        self._places: list[tuple[torch.dtype, torch.device]] = []
+        self._contract = contextlib.ExitStack()
+        self._unverified = True
+        self._weights_checked: set[int] = set()
+        self.refresh()
+
+    def _dtype_for(self, param: torch.Tensor) -> torch.dtype:
+        return expected_dtype(param, contract.dtypes_of([param], self._grad_dtype, None))
+
+    def refresh(self) -> bool:
+        """Read the optimizers again. True if the ranks have yet to `verify` what was found."""
+        listed = [param for each in self.optimizers for group in each.param_groups for param in group["params"]]
+        index = self._layout._index
+        if stranger := [param for param in listed if id(param) not in index]:
+            raise ValueError(
+                f"The optimizer holds a parameter of shape {list(stranger[0].shape)} that is not the model's. Build "
+                "the optimizer and the Step after the model has been wrapped, sharded and moved to its device, and "
+                "pass Step a list of all modules that the optimizer trains."
+            )
+        indices = tuple(sorted(index[id(param)] for param in listed if param.requires_grad))
+        if len(set(indices)) < len(indices):
+            twice = next(self._holdings[i].names[0] for i in indices if indices.count(i) > 1)
+            raise ValueError(f"'{twice}' is in the optimizers twice, and would be stepped twice. List it once.")
+        params = [self._holdings[i].param for i in indices]
+        dtypes = contract.dtypes_of(params, self._grad_dtype, self._reduce_dtype)
+        places = [(param.dtype, param.device) for param in params]
+        if self._unverified or (indices, dtypes, places) != (self.indices, self.dtypes, self._places):
+            self.indices, self.params, self.dtypes, self._syncs, self._unverified = indices, params, dtypes, {}, True
+            self._places = places
+            for masters in self.masters:
+                masters.allocate()
+        for engine in self._engines:
+            engine.check(dtypes)
+        return self._unverified
+
+    def require_optimizer(self) -> None:
+        if not self.optimizers and any(holding.param.requires_grad for holding in self._holdings):
+            raise ValueError("This Step has no optimizer, so it can only evaluate. Pass one: Step(model, optimizer).")
+
+    def verify(self) -> None:
+        """A collective: copies are trained on all their ranks or none, and start from the same values."""
+        copies = self._layout._copies
+        copies.check_same_choice(self.indices)
+        # The step makes the gradients of copies equal, so only the weights can show that they are no copies.
+        fresh = [index for index in self.indices if index not in self._weights_checked]
+        copies.check_weights(fresh, [dtensor.local(self._holdings[index].param) for index in fresh])
+        self._weights_checked.update(fresh)
+        self._unverified = False
+
+    def computes_in_fp16(self) -> bool:
+        dtypes = {self._reduce_dtype, self._grad_dtype, *(dtype for dtype, _ in self._places)}
+        return torch.float16 in dtypes or any(engine.computes_in_fp16() for engine in self._engines)
+
+    def sync(self, mode: Mode) -> Sync:
+        # In the user's own loop the wrappers' settings may change at any time, and with them the factors.
+        key = mode, tuple(engine.reduces_after_vote for engine in self._engines)
+        if mode != "driven" or key not in self._syncs:
+            self._syncs[key] = self._layout._sync(self.indices, self.dtypes, mode)
+        return self._syncs[key]
+
+    def enforce_dtypes(self) -> None:
+        """Until `release`."""
+        if self.dtypes.grads:
+            self._contract.enter_context(contract.enforced(self.params, self.dtypes))
+
+    def release(self) -> None:
+        self._contract.close()
+        for sync in self._syncs.values():
+            sync.reset()
+
+    def reserve_state(self) -> list[torch.Tensor]:
+        wide = {param for masters in self.masters for param in masters.tensors}
+        return memory.reserve_optimizer_state([innermost(each) for each in self.optimizers], wide)
+
+    def local_gradients(self, sync: Sync, *, driven: bool) -> LocalGradients:
+        """Read after `sync` has finished."""
+        engines = self._engines if driven else []
+        unused = sync.unused().union(*(engine.unused() for engine in engines))
+        elsewhere = set[int]().union(*(engine.reached() for engine in engines))
+        found, indices = LocalGradients(), []
+        for index, param, factor in zip(self.indices, self.params, sync.factors, strict=True):
+            grad = dtensor.local_grad(param)
+            if grad is not None:
+                indices.append(index)
+                found.tensors.append(grad)
+                found.factors.append(factor)
+            if (grad is not None and id(param) not in unused) or id(param) in elsewhere:
+                found.reached.append(index)
+        found.indices = tuple(indices)
+        return found
+
+    def check_dtypes(self) -> None:
+        """Raise if a backward of the user's own left a gradient in another dtype than was asked for."""
+        for index, param in zip(self.indices, self.params, strict=True):
+            expected = self.dtypes.grads.get(id(param))
+            if expected is not None and param.grad is not None and dtensor.local(param.grad).dtype != expected:
+                raise ValueError(
+                    f"The gradient of '{self._holdings[index].names[0]}' was accumulated in {param.grad.dtype}, not "
+                    f"{expected}. Call step.scale(loss).backward() on this rank, or let the step run the backward."
+                )
+
+    @contextlib.contextmanager
+    def as_in_one_process(self, totals: Totals) -> Iterator[LocalGradients]:
+        """Give each parameter the gradient that its optimizer should see: None where no rank's backward reached it."""
+        before, standings = totals.gradients, self._layout._census.standings
+        found = dict(zip(before.indices, zip(before.tensors, before.factors, strict=True), strict=True))
+        dtypes = {key: master.dtype for masters in self.masters for key, master in masters.tensors.items()}
+        final, indices = LocalGradients(), []
+        with contract.enforced(self.params, Dtypes(dtypes)) if self.dtypes.grads else contextlib.nullcontext():
+            for index, param in zip(self.indices, self.params, strict=True):
+                grad, factor = found.get(index, (None, 1.0))
+                dtype = dtypes.get(id(param), param.dtype)
+                if not totals.reached[standings[index].whole] or (grad is None and not param.numel()):
+                    param.grad = None
+                    continue
+                if grad is None or grad.dtype != dtype or param.grad is None:
+                    grad = torch.zeros_like(dtensor.local(param), dtype=dtype) if grad is None else grad.to(dtype)
+                    param.grad = dtensor.like(param, grad)
+                indices.append(index)
+                final.tensors.append(grad)
+                final.factors.append(factor)
+            final.indices = tuple(indices)
+            yield final
+
+    def step(self) -> None:
+        for optimizer, masters in zip(self.optimizers, self.masters, strict=True):
+            with masters.stepping():
+                optimizer.step()
+
+    def close(self) -> None:
+        self.release()
+        for masters in self.masters:
+            masters.close()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from truestep._engines import dtensor, wire
+from truestep._engines import dtensor, step_hooks, wire
 
 _CHUNK = 2**22
 
@@ -59,9 +59,15 @@ class Masters:
         while self._hooks:
             self._hooks.pop().remove()
 
+    def is_watched(self) -> bool:
+        """Whether code other than ours runs before the optimizer's step."""
+        return step_hooks.is_watched(self._optimizer, self._hooks)
+
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Around the optimizer's step: it holds the model's parameters afterwards, also if it raises."""
+        if self._hooks:  # Other hooks, such as a weight average's, are to see the model's parameters, up to date.
+            step_hooks.run_innermost(self._optimizer, *self._hooks[:2])
         try:
             yield
         finally:

@@ -15,7 +15,7 @@ from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
 from truestep._layout.reducer import expected_dtype
 from truestep._layout.sync import Mode, Sync
-from truestep._precision import contract
+from truestep._precision import contract, fold
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
 from truestep._step.totals import LocalGradients, Totals
@@ -171,10 +171,23 @@ class Trained:
             final.indices = tuple(indices)
             yield final
 
-    def step(self) -> None:
-        for optimizer, masters in zip(self.optimizers, self.masters, strict=True):
-            with masters.stepping():
-                optimizer.step()
+    def step(self, gradients: LocalGradients | None = None) -> None:
+        """Step every optimizer on the gradients times their factors. Call it inside `as_in_one_process`."""
+        gradients = gradients or LocalGradients()
+        standings = self._layout._census.standings
+        pending = {
+            id(self._holdings[index].param): fold.Pending(tensor, factor, standings[index].copied is not None)
+            for index, tensor, factor in zip(gradients.indices, gradients.tensors, gradients.factors, strict=True)
+        }
+        with contextlib.ExitStack() as stack:
+            # All are multiplied before any steps: a hook on one optimizer may read the gradients of another.
+            watched = any(masters.is_watched() for masters in self.masters)
+            for each in self.optimizers:
+                own = [pending[id(p)] for group in each.param_groups for p in group["params"] if id(p) in pending]
+                stack.enter_context(fold.multiplied(each, own, watched=watched))
+            for each, masters in zip(self.optimizers, self.masters, strict=True):
+                with masters.stepping():
+                    each.step()
 
     def close(self) -> None:
         self.release()

@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OTHER_TORCHES := 2.11 2.14
+
+# The ranks talk on loopback, and meet at a port that is free.
+LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
+TORCHRUN := GLOO_SOCKET_IFNAME=$(LOOPBACK) NCCL_SOCKET_IFNAME=$(LOOPBACK) OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} \
+	$(BIN)/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
+# Each demo gets a folder of its own. ARGS adds options, as in `make demo ARGS="--data notes.txt"`.
+OUT := out/demo-$(shell date +%Y%m%d-%H%M%S)
+FINETUNE = examples/finetune.py --steps 10 --no-dropout --save-every 0
+# In MiB: room for half of a rank's rows, but not for all.
+MEMORY_CAP ?= 1200
+
+.PHONY: help demo demo-compare test lint test-torch bench sweep
+.NOTPARALLEL:
+
+help:
+	@echo "make demo          fine-tune distilgpt2 on two ranks, one of which runs out of memory"
+	@echo "make demo-compare  the demo, then the same steps in one process, side by side"
+	@echo "make test          lint, types and tests"
+	@echo "make lint          lint and types only"
+	@echo "make test-torch    the tests on torch $(OTHER_TORCHES), each in its own environment"
+	@echo "make bench         time the clip against torch's"
+	@echo "make sweep         inject a failure at every block, phase and rank"
+
+demo: $(VENV)/.has-examples
+	$(TORCHRUN) --nproc-per-node 2 $(FINETUNE) --layout fsdp --memory-cap $(MEMORY_CAP) --out "$(OUT)" $(ARGS)
+
+demo-compare: demo
+	$(BIN)/python $(FINETUNE) --out "$(OUT)-alone" $(ARGS)
+	$(BIN)/python examples/finetune_compare.py "$(OUT)" "$(OUT)-alone"
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-torch: $(OTHER_TORCHES:%=test-torch-%)
+
+test-torch-%:
+	test -x .venv-torch$*/bin/pip || $(PYTHON) -m venv .venv-torch$*
+	DS_BUILD_OPS=0 .venv-torch$*/bin/pip install --quiet "torch==$*.*" -e ".[test]"
+	.venv-torch$*/bin/python -m pytest $(ARGS)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/clip.py $(ARGS)
+
+# One mark for each extra, so that pip runs again only when the requirements change.
+$(VENV)/.has-%: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	DS_BUILD_OPS=0 $(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@

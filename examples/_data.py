@@ -1,0 +1,82 @@
+"""From a text or JSON Lines file to batches of uneven rows."""
+
+import functools
+import json
+import re
+from pydoc_data.topics import topics
+
+import torch
+
+
+def read(path, field="text"):
+    """The paragraphs of a text file, or one text from each line of a JSON Lines file."""
+    if path is None:
+        return _paragraphs("\n\n".join(dict.fromkeys(topics.values())))
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
+    if "\0" in content:
+        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        lines = enumerate(content.split("\n"), 1)  # splitlines() would also cut at separators inside a string.
+        texts = [_text_of(line, field, f"{path}, line {number}") for number, line in lines if line.strip()]
+    else:
+        texts = _paragraphs(content)
+    if not (texts := [text for text in texts if text.strip()]):
+        raise ValueError(f"{path} is empty: it has no text to train on.")
+    return texts
+
+
+def _paragraphs(content):
+    trimmed = "\n".join(line.rstrip() for line in content.split("\n"))
+    return re.split(r"\n{2,}", trimmed.strip("\n"))
+
+
+def _text_of(line, field, where):
+    expected = f"Each line must be one object, such as {json.dumps({field: '...'})}."
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{where}, column {error.colno}: not JSON ({error.msg}). {expected}") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"{where}: not a JSON object. {expected}")
+    if field not in record:
+        raise ValueError(f"{where}: no field {field!r} among {list(record)}. Name the one with the text in --field.")
+    if not isinstance(text := record[field], str):
+        raise ValueError(f"{where}: {field!r} must be a string, not {json.dumps(text)[:40]}.")
+    if half := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{where}: {half[0]!a} is half a character. Was the text cut in the middle of an emoji?")
+    return text
+
+
+def tokenize(texts, tokenizer, length):
+    """Rows of up to `length` inputs and one token more. They overlap by that token, so each is predicted once."""
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    encoded = [ids + end for ids in tokenizer(texts, split_special_tokens=True, verbose=False)["input_ids"]]
+    rows = [ids[start : start + length + 1] for ids in encoded for start in range(0, len(ids) - 1, length)]
+    if not rows:
+        raise ValueError("No text is longer than one token, so there is nothing to predict.")
+    return rows
+
+
+def batch(rows, step, size, seed):
+    """The global batch of a step. It depends on neither the layout nor the steps before."""
+    places = (divmod(position, len(rows)) for position in range(step * size, (step + 1) * size))
+    return [rows[_order(len(rows), seed, epoch)[index]] for epoch, index in places]
+
+
+@functools.lru_cache(maxsize=1)
+def _order(count, seed, epoch):
+    return torch.randperm(count, generator=torch.Generator().manual_seed(hash((seed, epoch)))).tolist()
+
+
+def padded(rows, device):
+    """Padding is on the right, where a causal model does not look, so no attention mask is needed."""
+    ids = torch.full((len(rows), max(map(len, rows), default=2)), -100)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)] = torch.tensor(row)
+    return {"tokens": ids[:, :-1].clamp(min=0).to(device), "labels": ids[:, 1:].to(device)}

@@ -5,12 +5,14 @@ from truestep._engines.pipeline import Pipeline
 from truestep._errors import LayoutError, StepError
 from truestep._layout.layout import Layout
 from truestep._norm.clip import clip_grad_norm_, grad_norm
+from truestep._norm.stats import GradStats, grad_stats
 from truestep._reducers import Cat, Max, Mean, Min, Sum
 from truestep._report import Report
 from truestep._step.step import Step
 
 __all__ = [
     "Cat",
+    "GradStats",
     "Layout",
     "LayoutError",
     "Max",
@@ -23,5 +25,6 @@ __all__ = [
     "Sum",
     "clip_grad_norm_",
     "grad_norm",
+    "grad_stats",
     "policies",
 ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
+from truestep._norm.stats import GradStats
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -37,11 +39,15 @@ class Report:
     microbatch: int | None
     retries: int
     metrics: dict[str, float]
-    stats: None = None
+    stats: GradStats | None
 
     def as_dict(self) -> dict[str, float]:
         """The numbers, flat, for any logger. Metrics keep their names; what is None or text is left out."""
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         flat = {name: value for name, value in own.items() if isinstance(value, int | float)}
         flat["applied"] = int(self.applied)
-        return flat | {f"metrics/{name}" if name in own else name: value for name, value in self.metrics.items()}
+        if self.stats is not None:
+            flat |= {"grad_zeros": self.stats.zeros, "grad_nonfinite": len(self.stats.nonfinite)}
+            flat |= {f"grad_norms/{name}": norm for name, norm in self.stats.norms.items()}
+        taken = own.keys() | flat.keys()
+        return flat | {f"metrics/{name}" if name in taken else name: value for name, value in self.metrics.items()}

@@ -35,7 +35,7 @@ def grad_norm(parameters: Parameters, norm_type: float = 2.0, *, layout: Layout 
     >>> grad_norm(weight)
     tensor(5.)
     """
-    return _result(_measure(parameters, math.inf, norm_type, layout))
+    return _result(measure(parameters, norm_type, layout, lambda: None))
 
 
 def clip_grad_norm_(
@@ -57,7 +57,7 @@ def clip_grad_norm_(
     >>> clip_grad_norm_(weight, 1.0), weight.grad
     (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    measured = _measure(parameters, max_norm, norm_type, layout)
+    measured = measure(parameters, norm_type, layout, lambda: checked_limit(max_norm, "max_norm"))
     norm, grads, limit = measured.norm, measured.grads, float(max_norm)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
@@ -88,23 +88,6 @@ def checked_limit(limit: object, name: str) -> float:
     if not float(limit) >= 0:
         raise ValueError(f"{name} must be zero or more, not {float(limit)}. For no limit, use float('inf').")
     return float(limit)
-
-
-def checked_order(norm_type: float | str) -> float:
-    p = float(norm_type)
-    if p == 0 or math.isnan(p):
-        raise ValueError(f"norm_type must be a number other than 0, or inf, not {p}.")
-    return p
-
-
-def _measure(parameters: Parameters, max_norm: object, norm_type: float, layout: Layout | None) -> Measured:
-    def validate() -> None:
-        checked_limit(max_norm, "max_norm")
-        checked_order(norm_type)
-        if not isinstance(layout, Layout | None):
-            raise TypeError(f"layout= takes a truestep.Layout, not {type(layout).__name__}.")
-
-    return measure(parameters, float(norm_type), layout, validate)
 
 
 def _result(measured: Measured) -> torch.Tensor:

@@ -15,7 +15,7 @@ from truestep._engines.control import control_of
 from truestep._errors import StepError
 from truestep._layout.copies import Copies
 from truestep._layout.layout import Layout
-from truestep._norm.scope import Listed, Parameters, indices_in, listed, memory_of
+from truestep._norm.scope import Listed, Parameters, indices_in, listed, memory_of, require_layout, resolve
 
 _TOPIC = "taking the gradient norm"
 _WIDE = (torch.float64, torch.complex128)
@@ -31,6 +31,13 @@ class Measured(NamedTuple):
     has_float64: bool
 
 
+def checked_order(norm_type: float | str) -> float:
+    p = float(norm_type)
+    if p == 0 or math.isnan(p):
+        raise ValueError(f"norm_type must be a number other than 0, or inf, not {p}.")
+    return p
+
+
 def local_grads(params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     plain = torch.Tensor
     return [
@@ -38,12 +45,17 @@ def local_grads(params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     ]
 
 
-def measure(parameters: Parameters, p: float, layout: Layout | None, validate: Callable[[], None]) -> Measured:
+def measure(
+    parameters: Parameters, norm_type: float, layout: Layout | None, validate: Callable[[], object]
+) -> Measured:
     """`validate` raises on bad arguments. Its error, like any in listing the parameters, is raised on every rank."""
     ranks = layout._control.ranks if isinstance(layout, Layout) else c10d.world_ranks()
     given, indices, error = Listed([], []), tuple[int, ...](), None
+    p = 2.0
     try:
+        p = checked_order(norm_type)
         validate()
+        require_layout(layout)
         given = listed(parameters)
         if layout is not None:
             indices = indices_in(layout, given.params)
@@ -69,24 +81,15 @@ def _without_layout(given: Listed, p: float, error: Exception | None) -> Measure
     """Use the layout that was inferred for these parameters before, if every rank recalls the same one."""
     control = control_of(c10d.world_ranks())
     memory = memory_of(control)
-    if memory.latest is not None:
+    # Whether they do rides in the norm's own collective, unless reading that would mean waiting for a device.
+    if memory.latest is not None and not memory.on_accelerator:
         recalled = None if error else memory.recall(given)
-        serial = 0 if recalled is None else recalled.serial
-        if not memory.on_accelerator:
-            known, params = (memory.latest, []) if recalled is None else (recalled, given.params)
-            call = _Call(known.copies, params, known.indices[: len(params)], p, flag=serial)
-            if call.flags_agree() and serial:
-                return call.finish(None, str, flagged=False)
-        else:
-            # Reading the answer from the norm's own collective would mean waiting for the device.
-            highest, lowest = control.maximum(_TOPIC, [serial, -serial])
-            if recalled is not None and highest == -lowest:
-                return _Call(recalled.copies, given.params, recalled.indices, p, flag=0).finish(None, str)
-    with control.together(_TOPIC):
-        if error is not None:
-            raise error
-    inferred = memory.infer(given, control)
-    return _Call(inferred.copies, given.params, inferred.indices, p, flag=0).finish(None, str)
+        if recalled is None:
+            _Call(memory.latest.copies, [], (), p, flag=0)
+        elif (call := _Call(recalled.copies, given.params, recalled.indices, p, recalled.serial)).flags_agree():
+            return call.finish(None, str, flagged=False)
+    copies, params, indices = resolve(given.modules or given.params, None, _TOPIC, error)
+    return _Call(copies, params, indices, p, flag=0).finish(None, str)
 
 
 class _Call:

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from truestep._engines import dtensor
-from truestep._engines.control import Control
+from truestep._engines import c10d, dtensor
+from truestep._engines.control import Control, control_of
 from truestep._engines.pipeline import Pipeline
 from truestep._errors import LayoutError
 from truestep._layout.copies import Copies
@@ -107,11 +107,47 @@ class Memory:
 
 def _key(given: Listed) -> object:
     spreads = {dtensor.spread_key(param) for param in given.params[:1] if isinstance(param, DTensor)}
-    return tuple(map(id, given.params)), bool(given.modules), *spreads
+    return tuple(map(id, given.params)), tuple(map(id, given.modules)), *spreads
 
 
 _memories: weakref.WeakKeyDictionary[Control, Memory] = weakref.WeakKeyDictionary()
+_memory_alone = Memory()
 
 
 def memory_of(control: Control) -> Memory:
-    return _memories.setdefault(control, Memory())
+    return _memories.setdefault(control, Memory()) if control.size > 1 else _memory_alone
+
+
+def resolve(
+    parameters: Parameters, layout: Layout | None, topic: str, error: Exception | None = None
+) -> tuple[Copies, list[torch.Tensor], tuple[int, ...]]:
+    """The parameters, with who holds them and their indices there. Costs one small CPU collective.
+
+    `error`, like any in listing the parameters, is raised on every rank.
+    """
+    control = layout._control if isinstance(layout, Layout) else control_of(c10d.world_ranks())
+    memory, given, indices, recalled = memory_of(control), Listed([], []), tuple[int, ...](), None
+
+    def propose() -> dict[str, int]:
+        nonlocal given, indices, recalled
+        if error is not None:
+            raise error
+        require_layout(layout)
+        given = listed(parameters)
+        if layout is not None:
+            indices = indices_in(layout, given.params)
+        recalled = memory.recall(given) if layout is None else None
+        serial = 0 if recalled is None else recalled.serial
+        return {"highest": serial, "lowest": -serial}
+
+    agreed = control.agree(topic, propose, ["highest", "lowest"])
+    if layout is not None:
+        return layout._copies, given.params, indices
+    if recalled is None or agreed["highest"] != -agreed["lowest"]:
+        recalled = memory.infer(given, control)
+    return recalled.copies, given.params, recalled.indices
+
+
+def require_layout(layout: object) -> None:
+    if not isinstance(layout, Layout | None):
+        raise TypeError(f"layout= takes a truestep.Layout, not {type(layout).__name__}.")

@@ -37,7 +37,7 @@ class Preflight:
     def accept(self, agreed: Mapping[str, int]) -> None:
         if agreed["highest_state"] != -agreed["lowest_state"]:
             raise StepError(
-                "The ranks' Steps differ in their clip, loss scale or history, so they would move the weights "
+                "The ranks' Steps differ in their clip, other settings or history, so they would move the weights "
                 "differently. Pass the same arguments, and call load_state_dict(), on every rank."
             )
         self.in_fp16, self.after_vote = bool(agreed["in_fp16"]), bool(agreed["after_vote"])

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from numbers import Integral, Real
-from typing import Any
+import copy
+import math
+from collections.abc import Mapping
+from numbers import Real
 
 from truestep._batch.cutter import Rows, Split
 from truestep._step.attempts import Splitting
-from truestep.policies import LossScale
+from truestep.policies import LossScale, Norm, Spikes
+from truestep.policies._base import Clip, whole_number
+from truestep.policies._fixed import Groups
 
 
-def whole_number(value: Any, keyword: str, least: int, also: str = "") -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{keyword} must be a whole number from {least} up{also}, not {value!r}.")
-    return int(value)
+def clip(setting: float | Mapping[str, float] | Clip | None) -> Clip:
+    """A copy, so that one policy can configure several Steps without mixing their histories."""
+    if isinstance(setting, Clip):
+        return copy.deepcopy(setting)
+    if isinstance(setting, type | Spikes):
+        raise TypeError(
+            f"clip= takes a number, a dict of limits or a clipping policy such as ZClip(), not {setting!r}."
+        )
+    return Groups(setting) if isinstance(setting, Mapping) else Norm(math.inf if setting is None else setting)
+
+
+def skip(setting: Spikes | None) -> Spikes | None:
+    if not isinstance(setting, Spikes | None):
+        raise TypeError(f"skip= takes a policy such as Spikes(), not {setting!r}.")
+    return copy.deepcopy(setting)
 
 
 def splitting(microbatch: int | str, split: Split | None, rows: Rows | None) -> Splitting:

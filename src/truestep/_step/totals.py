@@ -4,28 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from truestep import _kernels
 from truestep._engines.base import tilt
-from truestep._engines.c10d import CPU
 from truestep._errors import LayoutError, StepError
 from truestep._layout.copies import Copies
+from truestep._norm.sums import LocalGradients as LocalGradients
+from truestep._norm.sums import Sums, Wanted, local_sums
 from truestep._step.tally import Metric, Tally
-
-
-@dataclass
-class LocalGradients:
-    """This rank's gradients once they are reduced. Times its factor, each is a piece of the summed gradient."""
-
-    indices: tuple[int, ...] = ()
-    tensors: list[torch.Tensor] = field(default_factory=list)
-    factors: list[float] = field(default_factory=list)
-    # The indices of the parameters that this rank's backward reached.
-    reached: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -43,37 +32,34 @@ class Signals:
 _FLAGS = ("means", "sums", "differentiable", "new_metrics", "strained", "left_early", "unit_order", "scaled")
 _SUMS = ("loss", "count", "value_tilt", "value_size", "count_tilt", "count_size", "batch_tilt", "batch_size")
 _STAGES = ("counting", "counting_stage", "counting_stage_squared")
-_GRADIENTS = ("squares", "drift", "unchecked")
-_NAMED = (*_SUMS, *_STAGES, *_GRADIENTS, *_FLAGS)
+_NAMED = (*_SUMS, *_STAGES, *_FLAGS)
 
 
 class Totals:
     """Sums over all ranks, read to the host in one transfer. Equal on every rank."""
 
     def __init__(
-        self, copies: Copies, tally: Tally, metrics: Sequence[Metric], gradients: LocalGradients, signals: Signals
+        self,
+        copies: Copies,
+        tally: Tally,
+        metrics: Sequence[Metric],
+        gradients: LocalGradients,
+        signals: Signals,
+        wanted: Wanted,
     ) -> None:
-        self._copies, self.tally, self.gradients, self.signals = copies, tally, gradients, signals
+        self._copies, self.tally, self.gradients = copies, tally, gradients
+        self._signals, self._wanted = signals, wanted
         self._metrics = metrics = list(metrics)
-        census = copies.census
-        watched, squares = _gradient_sums(copies, gradients)
         flags = [
-            *(
-                "Mean" in tally.kinds,
-                "Sum" in tally.kinds,
-                tally.differentiable,
-                not tally.values.keys() <= set(metrics),
-            ),
-            *(signals.strained, signals.left_early, signals.unit_order, signals.scaled),
+            *("Mean" in tally.kinds, "Sum" in tally.kinds, tally.differentiable),
+            *(not tally.values.keys() <= set(metrics), signals.strained, signals.left_early),
+            *(signals.unit_order, signals.scaled),
         ]
-        reached = [0.0] * census.wholes
-        for index in gradients.reached:
-            reached[census.standings[index].whole] = 1.0
+        of_gradients = local_sums(copies, gradients, wanted)
         parts = [
             _loss_sums(copies, tally, signals),
-            watched,
-            torch.tensor(flags + reached, dtype=torch.float64, device=CPU).to(copies.device, non_blocking=True),
-            squares,
+            tally.stacked(list(map(float, flags))),
+            of_gradients,
             *(_metric_sums(tally, metric) for metric in metrics),
         ]
         vector = copies.add_up(torch.cat(parts))
@@ -81,11 +67,16 @@ class Totals:
             # A NaN has been flagged in the sums: what a MAX makes of it depends on the backend.
             largest = torch.stack(extremes).nan_to_num(-math.inf, math.inf, -math.inf)
             vector = torch.cat([vector, copies.add_up(largest, dist.ReduceOp.MAX)])
-        sizes = [len(_NAMED), census.wholes, len(census.names), 3 * len(metrics), len(extremes)]
-        named, reached_anywhere, self.squares, by_metric, by_extreme = vector.cpu().split(sizes)
+        sizes = [len(_NAMED), len(of_gradients), 3 * len(metrics), len(extremes)]
+        named, of_gradients, by_metric, by_extreme = vector.cpu().split(sizes)
         self._named: dict[str, float] = dict(zip(_NAMED, named.tolist(), strict=True))
-        self.reached: list[float] = reached_anywhere.tolist()
+        self.sums = Sums(of_gradients, copies, wanted)
+        self.reached = self.sums.reached
         self._by_metric, self._extremes = by_metric.view(-1, 3).tolist(), by_extreme.tolist()
+
+    def again(self, metrics: Sequence[Metric]) -> Totals:
+        """The same all-reduce with room for more metrics."""
+        return Totals(self._copies, self.tally, metrics, self.gradients, self._signals, self._wanted)
 
     def __getitem__(self, name: str) -> float:
         return self._named[name]
@@ -103,7 +94,7 @@ class Totals:
 
     @property
     def is_finite(self) -> bool:
-        return all(math.isfinite(self[name]) for name in ("squares", "loss", "count"))
+        return math.isfinite(self.sums.total + self["loss"] + self["count"])
 
     def metrics(self) -> dict[str, float]:
         found, extremes = {}, iter(self._extremes)
@@ -122,12 +113,14 @@ class Totals:
         return found
 
     def check(self) -> None:
-        """Raise, on every rank, if the sums show that the result would be wrong."""
+        """A collective. Raises on every rank if the sums show that the result would be wrong."""
         if self["unit_order"]:
             raise StepError(
                 "The ranks ran different FSDP units, or ran them in different orders, and so exchanged the wrong "
                 "weights. Run every unit on every rank: give an idle one a dummy input and add 0 × its output."
             )
+        if self._copies.in_doubt(self.sums.total, self.sums.drift, self.sums.unchecked):
+            self._copies.check_gradients(self.gradients.indices, self.gradients.tensors)
         if self["means"] and self["sums"]:
             raise ValueError(
                 "The loss was a Mean in some microbatches or ranks and a Sum in others. Use one form throughout, "
@@ -146,15 +139,6 @@ class Totals:
                 "Ranks that were taken to see the same tokens have different losses or counts. Pass data=group to "
                 "Layout, with all ranks that see different tokens, context- and expert-parallel ones included."
             )
-
-
-def _gradient_sums(copies: Copies, gradients: LocalGradients) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sums named in `_GRADIENTS`, and this rank's part of each weight's sum of squares."""
-    shares = copies.shares(gradients.indices)
-    factors = torch.tensor(gradients.factors, dtype=torch.float64, device=CPU).to(copies.device, non_blocking=True)
-    squares = _kernels.squares(gradients.tensors, copies.device) * factors.square()
-    by_weight = squares.new_zeros(len(copies.census.names)).index_add_(0, shares.weights, squares * shares.matrix[0])
-    return shares.matrix @ squares, by_weight
 
 
 def _loss_sums(copies: Copies, tally: Tally, signals: Signals) -> torch.Tensor:

@@ -1,0 +1,127 @@
+"""What a clipping policy sees of the model and of a step's gradients, and what it may do to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from truestep import _kernels
+from truestep._engines import c10d, dtensor
+from truestep._engines.units import Units, is_flattened, units_of
+from truestep._errors import LayoutError
+from truestep._layout.layout import Layout
+from truestep._norm.sums import LocalGradients, Sums
+from truestep._norm.unitwise import cap_units_
+
+_TOPIC = "setting up a clipping policy"
+
+
+class Weights:
+    """The whole model's weights. Every method is a collective, for use when a Step is built."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._holdings = layout, layout._survey.holdings
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names of the weights that match under any of their names, on any rank."""
+        census = self._layout._census
+        found = torch.zeros(len(census.names), dtype=torch.uint8, device=c10d.CPU)
+        found[[s.weight for h, s in zip(self._holdings, census.standings, strict=True) if h.matches(pattern)]] = 1
+        marks = self._layout._control.maximum_of(_TOPIC, found).tolist()
+        if not any(marks):
+            raise LayoutError(
+                f"'{pattern}' in clip= matches no parameter on any rank. Patterns match the names of the unwrapped "
+                f"model, such as {', '.join(map(repr, census.names[:3]))}."
+            )
+        return [name for name, mark in zip(census.names, marks, strict=True) if mark]
+
+    def require_apart(self, policy: str) -> None:
+        """Raise unless each parameter here is one of the unwrapped model's."""
+        with self._layout._control.together(_TOPIC, LayoutError):
+            if any(is_flattened(holding.param) for holding in self._holdings):
+                raise LayoutError(
+                    f"{policy} treats parameters apart, but FSDP1 has merged them. Pass use_orig_params=True."
+                )
+
+    def units(self, cut_along: Mapping[str, int | None]) -> list[Units]:
+        """Where the output units of each of this rank's parameters lie."""
+        found, groups = [], {}
+        with self._layout._control.together(_TOPIC, LayoutError):
+            for index, holding in enumerate(self._holdings):
+                found.append(units_of(holding.param, dtensor.local(holding.param), holding.wrapping))
+                if holding.sharded is None:
+                    continue
+                dims = [dim for pattern, dim in cut_along.items() if holding.matches(pattern)]
+                if not dims:
+                    raise LayoutError(
+                        f"AGC cannot tell how '{holding.names[0]}' is cut. Pass AGC(cut_along="
+                        f"{{'{holding.sharded[0]}': dim}}), with None for dim if each rank holds tensors of its own."
+                    )
+                if dims[0] is not None and (holding.param.ndim < 2 or dims[0] % holding.param.ndim):
+                    groups[index] = tuple(sorted(holding.sharded[1]))
+        self._layout._make_groups(groups.values())
+        for index, ranks in groups.items():
+            if len(ranks) > 1:
+                found[index] = found[index]._replace(groups=(*found[index].groups, self._layout._groups[ranks]))
+        return found
+
+
+class Gradients:
+    """One step's finite gradients, as one process would have them. A policy calls at most one of the methods."""
+
+    def __init__(self, layout: Layout, sums: Sums, local: LocalGradients, unscale: float) -> None:
+        self._layout, self._sums, self._local, self._unscale = layout, sums, local, unscale
+        local.factors = [factor * unscale for factor in local.factors]
+        self.norm = self.clipped_norm = math.sqrt(sums.total) * unscale
+        # Of the order that the policy asked for.
+        self.ordered_norm = sums.norm * unscale
+
+    def norms(self) -> dict[str, float]:
+        """The L2 norm of each weight that has a gradient."""
+        return self._sums.norms(self._unscale)
+
+    def multiply(self, factor: float) -> None:
+        self._local.factors = [own * factor for own in self._local.factors]
+        self.clipped_norm = self.norm * factor
+
+    def multiply_each(self, factors: Mapping[str, float]) -> None:
+        """By name; 1 for those left out."""
+        census, local = self._layout._census, self._local
+        names = [census.names[census.standings[index].weight] for index in local.indices]
+        local.factors = [own * factors.get(name, 1.0) for own, name in zip(local.factors, names, strict=True)]
+        self.clipped_norm = math.hypot(*(norm * factors.get(name, 1.0) for name, norm in self.norms().items()))
+
+    @torch.no_grad()
+    def clamp(self, limit: float) -> None:
+        _kernels.scale_(self._local.tensors, self._local.factors)
+        for grad in self._local.tensors:
+            if grad.is_sparse:  # Entries for one element are clamped after they have been added up.
+                summed = grad.coalesce()
+                summed.values().clamp_(-limit, limit)
+                grad.copy_(summed)
+            else:
+                values = torch.view_as_real(grad) if grad.is_complex() else grad
+                bound = min(limit, torch.finfo(values.dtype).max)
+                values.clamp_(-bound, bound)
+        self._measure_again()
+
+    @torch.no_grad()
+    def cap_units(self, units: Sequence[Units], ratio: float, floor: float) -> None:
+        """`units` is what `Weights.units` returned."""
+        local, census, holdings = self._local, self._layout._census, self._layout._survey.holdings
+        found = dict(zip(local.indices, zip(local.tensors, local.factors, strict=True), strict=True))
+        # FSDP1 leaves a parameter without a gradient on the ranks that hold none of it. They still join its sums.
+        indices = [index for index, standing in enumerate(census.standings) if self._sums.reached[standing.whole]]
+        weights = [dtensor.local(holdings[index].param) for index in indices]
+        pairs = [found.get(index, (weight.new_empty(0), 1.0)) for index, weight in zip(indices, weights, strict=True)]
+        grads, factors = [grad for grad, _ in pairs], [factor for _, factor in pairs]
+        cap_units_(grads, factors, weights, [units[index] for index in indices], ratio, floor)
+        self._measure_again()
+
+    def _measure_again(self) -> None:
+        copies, local = self._layout._copies, self._local
+        local.factors = [1.0] * len(local.factors)
+        total = copies.shares(local.indices).matrix[:1] @ _kernels.squares(local.tensors, copies.device)
+        self.clipped_norm = math.sqrt(copies.add_up(total).item())

@@ -1,0 +1,77 @@
+"""What a step, an evaluation and `apply` share: guarded work, checked totals, and cleaning up after either."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from truestep._batch.sizer import Sizer
+from truestep._layout.layout import Layout
+from truestep._recovery.guard import Done, guard_of
+from truestep._step.attempts import Attempts, Splitting
+from truestep._step.own_loop import OwnLoop
+from truestep._step.passes import Passes
+from truestep._step.tally import Metric, Tally
+from truestep._step.totals import Signals, Totals
+from truestep._step.trained import Trained
+
+T = TypeVar("T")
+
+
+class Runner:
+    def __init__(self, model: object, layout: Layout, trained: Trained, splitting: Splitting) -> None:
+        self.layout, self.trained, self.splitting = layout, trained, splitting
+        self.guard = guard_of(layout._control).acquire()
+        self.passes = Passes(model, layout, self.guard)
+        self.own_loop = OwnLoop(layout, trained)
+        self._closed = False
+
+    def require_ready(self, topic: str) -> None:
+        if self._closed:
+            raise RuntimeError("This Step has been closed. Build a new one.")
+        self.layout._control.require_idle(topic)
+
+    def attempts(self, topic: str, batch: Any, sizer: Sizer) -> Attempts:
+        self.require_ready(topic)
+        return Attempts(topic, batch, self.splitting, sizer, self.layout, self.passes, self.guard)
+
+    def tally(self) -> Tally:
+        return Tally(self.layout._copies.device, self.layout._census.data)
+
+    def signals(self, attempts: Attempts, *, left_early: bool = False) -> Signals:
+        order = sum(engine.order_checksum() for engine in self.passes.engines)
+        return Signals(attempts.is_strained(), left_early, order, batch=attempts.fingerprint())
+
+    def once(self, work: Callable[[], T], note: str = "") -> T:
+        """Run work that is never tried again. If it fails on any rank, all raise."""
+        outcome = self.guard.run(work, self.release)
+        if isinstance(outcome, Done):
+            return outcome.value
+        raise outcome.exception(note)
+
+    def checked(self, totals: Totals, metrics: list[Metric]) -> Totals:
+        """The totals with every metric in them, unless they show that the result would be wrong."""
+        if totals["new_metrics"]:
+            new = sorted(totals.tally.values.keys() - set(metrics))
+            named = self.layout._control.gather("naming metrics", new or None)
+            metrics += sorted({(name, kind) for found in named for name, kind in found or ()})
+            totals = self.once(lambda: totals.again(metrics))
+        totals.check()
+        return totals
+
+    def release(self) -> None:
+        """After a failed attempt."""
+        self.discard_gradients()
+        self.passes.reset()
+
+    def discard_gradients(self) -> None:
+        self.passes.clear_gradients()
+        self.own_loop.close()
+        self.trained.release()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.own_loop.close()
+            self.trained.close()
+            self.guard.release()

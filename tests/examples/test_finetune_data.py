@@ -1,0 +1,77 @@
+"""The example's reader, on files as people save them."""
+
+import importlib
+from collections import Counter
+
+import pytest
+from finetuning import make_model
+
+_data = importlib.import_module("_data")  # Importing finetuning has put examples/ on the path.
+
+TEXTS = ["Café au lait,\n  twice.", "One\u2028line."]
+CLEAN = {
+    "rows.txt": "Café au lait,\n  twice.\n\nOne\u2028line.\n",
+    "rows.JSONL": '{"text": "Café au lait,\\n  twice.", "id": 1}\n\n{"text": "One\u2028line."}\n',
+}
+SAVED = {
+    "clean": lambda text: text,
+    "byte order mark": lambda text: "\ufeff" + text,
+    "windows": lambda text: text.replace("\n", "\r\n"),
+    "no last newline": str.rstrip,
+    "blank lines": lambda text: "\n \n" + text.replace("\n\n", "\n\t\n\n") + "\n\n",
+    "trailing spaces": lambda text: text.replace("\n", "  \n"),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_the_way_a_file_was_saved_does_not_matter(tmp_path, name, how):
+    (tmp_path / name).write_bytes(SAVED[how](CLEAN[name]).encode())
+    assert _data.read(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"", "is empty"),
+        ("a.jsonl", b'{"text": " "}', "is empty"),
+        ("a.txt", "tea\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.txt", "tea".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "tea".encode("utf-16-le"), "NUL bytes"),
+        ("a.json", b'[{"text": "tea"}]', "line 1: not a JSON object"),
+        ("a.jsonl", b'{"text": "tea"}\n\n{"text": "tea"},', "line 3, column 16: not JSON"),
+        ("a.jsonl", b'{"body": "tea"}', r"no field 'text' among \['body'\].*--field"),
+        ("a.jsonl", b'{"text": null}', "must be a string, not null"),
+        ("a.jsonl", rb'{"text": "tea \ud83d"}', "half a character"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        _data.read(tmp_path / name)
+
+
+def test_another_field(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "no", "body": "yes"}')
+    assert _data.read(tmp_path / "a.jsonl", "body") == ["yes"]
+
+
+def test_the_default_text_is_uneven():
+    assert len(set(map(len, _data.read(None)))) > 100
+
+
+def test_every_token_is_predicted_once_and_text_stays_text(tmp_path):
+    from transformers import AutoTokenizer
+
+    make_model(tmp_path, "gpt2")
+    rows = _data.tokenize(["w1 w2 w3 w4 w5", "w6 <end>"], AutoTokenizer.from_pretrained(tmp_path), length=3)
+    assert rows == [[1, 2, 3, 4], [4, 5, 46], [6, 45, 45, 45], [45, 46]]
+    batch = _data.padded(rows[:2], "cpu")
+    assert batch["labels"].tolist() == [[2, 3, 4], [5, 46, -100]]
+    assert batch["tokens"].tolist() == [[1, 2, 3], [4, 5, 46]]
+
+
+def test_each_epoch_takes_each_row_once():
+    taken = [row for step in range(5) for row in _data.batch(range(10), step, 4, seed=1)]
+    assert Counter(taken[:10]) == Counter(taken[10:]) == Counter(range(10))
+    assert taken[:10] != taken[10:]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from truestep._batch.cutter import ceil_div
 
 # Steps between two tries while the limit is known to lie between two sizes.
-_BISECT_EVERY = 8
-# Steps between two tries of a size that has failed. Under a steady limit, one attempt in 180 is wasted; after a
-# spike, the steps left to 200 are enough to double back to any size.
+_BISECT_EVERY = 4
+# Steps between two tries of a size that has failed. Under a steady limit, one attempt in 160 is wasted; after a
+# spike, the steps left to 200 are enough to double and bisect back to the limit.
 _FIRST_PATIENCE = 90
-_LAST_PATIENCE = 180
+_LAST_PATIENCE = 160
 
 
 @dataclass(frozen=True)

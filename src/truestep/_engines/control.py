@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import secrets
+import time
 import weakref
 import zlib
 from collections import Counter
@@ -23,6 +24,8 @@ from truestep._errors import StepError, name_ranks, summary
 _SLOTS = 22
 _SHORTEST_TIMEOUT = timedelta(minutes=30)
 _VERDICT = "verdict"
+# Seconds within which all connections of a process that has ended are seen to close.
+_CLOSING = 0.5
 
 _controls: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Ranks, Control]] = weakref.WeakKeyDictionary()
 _connections: Counter[Ranks] = Counter()
@@ -187,10 +190,19 @@ class Control:
             c10d.sever(self._backend)
         return StepError(f"{self.verdict} The process groups cannot be used again: restart from a checkpoint.")
 
-    def diagnose(self, error: BaseException, otherwise: str = "") -> str:
-        if lost := self.lost(self.ranks):
-            return f"Lost {name_ranks(lost)}: killed, crashed or exited while the others were still training."
-        return f"{otherwise or f'Rank {self.rank} could not reach the others'} ({summary(error)})."
+    def diagnose(self, error: BaseException, store: dist.Store, otherwise: str = "") -> str:
+        """Why the ranks cannot go on. `store` is the calling thread's own connection."""
+        deadline = time.monotonic() + _CLOSING
+        while not (lost := self.lost(self.ranks)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not lost:
+            return f"{otherwise or f'Rank {self.rank} could not reach the others'} ({summary(error)})."
+        how = "killed, crashed or exited while the others were still training."
+        if lost[0] != 0 or _answers(store):
+            return f"Lost {name_ranks(lost)}: {how}"
+        # With no store to agree in, a rank that gave up a moment ago looks the same as the one that was lost.
+        also = f" No answer from {name_ranks(lost[1:])} either, perhaps for that reason." if lost[1:] else ""
+        return f"Lost rank 0, and the store with it: {how}{also}"
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
         if self.verdict is not None:
@@ -198,5 +210,13 @@ class Control:
         try:
             self._backend.allreduce(tensor, op).wait()
         except RuntimeError as error:
-            raise self.give_up(self.verdict or self.diagnose(error), self.store) from error
+            raise self.give_up(self.verdict or self.diagnose(error, self.store), self.store) from error
         return tensor
+
+
+def _answers(store: dist.Store) -> bool:
+    try:
+        store.check([_VERDICT])
+    except RuntimeError:
+        return False
+    return True

@@ -12,6 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 
 def reset_state(state: Any) -> None:
+    _join_streams(state._comm_ctx)
     state._modules_to_run_forward.clear()
     state._training_state = TrainingState.IDLE
     state._state_ctx.iter_forward_root = None
@@ -20,6 +21,20 @@ def reset_state(state: Any) -> None:
     comms.update({name: None for name in ("all_gather_state", "reduce_scatter_state") if name in comms})
     for name in ("post_forward_order", "reduce_scatter_states", "_last_post_reduce_events"):
         comms.get(name, []).clear()
+
+
+def _join_streams(context: Any) -> None:
+    """Keep the buffers about to be dropped from being reused or unmapped while another stream still works on them.
+
+    This takes the place of the events that are dropped with them, and does not hold up the host.
+    """
+    streams = [stream for name, stream in vars(context).items() if name.endswith("_stream")]
+    if streams:
+        current = context.device_handle.current_stream()
+        for stream in streams:
+            current.wait_stream(stream)
+        for stream in streams:
+            stream.wait_stream(current)
 
 
 def reset_group(group: Any) -> None:

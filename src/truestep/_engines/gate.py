@@ -6,8 +6,9 @@ compiled graphs. Outside an attempt it passes every call straight on.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -55,9 +56,14 @@ class Ledger:
         # gloo hangs if a pending send or receive is dropped.
         self.transfers: list[Work] = []
         self.outputs: list[StorageWeakRef] = []
+        # The tensors of batched sends and receives, which reach the device only when their batch ends.
+        self.batched: list[StorageWeakRef] = []
+        # Groups whose batch of collectives was refused as it ended, which leaves the backend's own batch open.
+        self.unfinished: list[dist.ProcessGroup] = []
+        # The thread that runs the attempt's work, while it does.
+        self.thread: int | None = threading.get_ident()
         self._ranks = ranks
         self._routes = routes
-        self._thread = threading.get_ident()
         self._lock = threading.Lock()
 
     def freeze(self) -> list[Call]:
@@ -74,8 +80,11 @@ class Ledger:
         return any(call.group == group.group_name for call in self.calls[since:])
 
     def covers_this_thread(self) -> bool:
-        # Autograd's threads work for the attempt. Others, such as a checkpoint writer's, do not.
-        return threading.get_ident() == self._thread or torch._C._current_graph_task_id() != -1
+        if threading.get_ident() == self.thread:
+            return True
+        # Threads that Python did not start are autograd's, or a backend's running a communication hook's callback.
+        # They work for the attempt. Others, such as a checkpoint writer's, do not.
+        return isinstance(threading.current_thread(), threading._DummyThread)
 
     def record(self, group: dist.ProcessGroup, op: str, args: dict[str, Any]) -> Call | None:
         name = group.group_name
@@ -87,6 +96,8 @@ class Ledger:
             channel, inside = f"{channel}/{members[0]}>{members[1]}#{args['tag']}", self._ranks.issuperset(members)
         call = Call(channel, name, op, args, group in distributed_c10d._world.pg_coalesce_state)
         with self._lock:
+            if self.frozen and "coalesced" in op:
+                self.unfinished.append(group)
             self.check()
             if not inside:
                 self.reached_outside = True
@@ -100,7 +111,8 @@ class Ledger:
             if self.frozen:
                 self.owed = call
             else:
-                self.calls.pop()
+                # Not always the last: another thread may have made a call since.
+                self.calls = [other for other in self.calls if other is not call]
 
 
 class Route(NamedTuple):
@@ -139,9 +151,14 @@ def uninstall() -> None:
         _library = None
 
 
-def record_in(ledger: Ledger | None) -> None:
+@contextlib.contextmanager
+def recording_in(ledger: Ledger) -> Iterator[None]:
     global _ledger
-    _ledger = ledger
+    before, _ledger = _ledger, ledger
+    try:
+        yield
+    finally:
+        _ledger = before
 
 
 def _kernel(op: str) -> Callable[..., Any]:
@@ -176,6 +193,8 @@ def _kernel(op: str) -> Callable[..., Any]:
             ledger.outputs += [StorageWeakRef(t.untyped_storage()) for t in written if not t.is_sparse]
         elif written[0].is_cpu:
             ledger.transfers = [work for work in ledger.transfers if not work.is_completed()] + [Work.unbox(result)]
+        elif call.batched:
+            ledger.batched += [StorageWeakRef(t.untyped_storage()) for t in written]
         return result
 
     return kernel

@@ -45,14 +45,18 @@ def issue(calls: Iterable[Call], ledger: Ledger) -> None:
 
 
 def _transfer(group: dist.ProcessGroup, calls: list[Call], batched: bool) -> list[Any]:
-    def op(call: Call) -> dist.P2POp:
-        function, peer = (dist.isend, call.args["dst"]) if call.op == "send" else (dist.irecv, call.args["src"])
-        return dist.P2POp(function, _zeros(call.args["tensors"][0]), group=group, tag=call.args["tag"], group_peer=peer)
+    ops = [_transfer_op(group, call) for call in calls]
+    # NCCL carries batched and single transfers on different communicators.
+    return dist.batch_isend_irecv(ops) if batched else [_start(op) for op in ops]
 
-    ops = [op(call) for call in calls]
-    if batched:  # NCCL carries batched and single transfers on different communicators.
-        return dist.batch_isend_irecv(ops)
-    return [(group.send if o.op is dist.isend else group.recv)([o.tensor], o.group_peer, o.tag) for o in ops]
+
+def _transfer_op(group: dist.ProcessGroup, call: Call) -> dist.P2POp:
+    function, peer = (dist.isend, call.args["dst"]) if call.op == "send" else (dist.irecv, call.args["src"])
+    return dist.P2POp(function, _zeros(call.args["tensors"][0]), group=group, tag=call.args["tag"], group_peer=peer)
+
+
+def _start(op: Any) -> Any:
+    return (op.group.send if op.op is dist.isend else op.group.recv)([op.tensor], op.group_peer, op.tag)
 
 
 def _collective(group: dist.ProcessGroup, call: Call) -> None:
@@ -88,21 +92,43 @@ def _zeros(value: Any) -> Any:
     return torch.sparse_coo_tensor(indices, values, value["shape"], check_invariants=False)
 
 
-def close_open_batches() -> None:
-    """End a batch of calls that an exception cut short. Left open, it would swallow later collectives."""
+def hold_open_batches(ledger: Ledger) -> list[torch.UntypedStorage | None]:
+    """The memory that a batch cut short will use once it is ended. To be kept until then."""
+    refs = ledger.batched if distributed_c10d._world.pg_coalesce_state else []
+    return [torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for ref in refs]
+
+
+def close_open_batches(calls: list[Call], ledger: Ledger) -> list[Call]:
+    """End batches that an exception cut short, as they would swallow later calls. Returns the calls left to make.
+
+    Their group's transfers go into them. Two ranks that each ended a batch after its send, and received in a later
+    one, would wait for each other.
+    """
     open_batches = distributed_c10d._world.pg_coalesce_state
-    for group in open_batches:
+    groups = {group.group_name: group for group in [*open_batches, *ledger.unfinished]}
+    joining = [call for call in calls if call.group in groups and call.op in POINT_TO_POINT and call.batched]
+    ops = [_transfer_op(groups[call.group], call) for call in joining]
+    ledger.transfers += filter(None, map(_start, ops))
+    for group in groups.values():
         for device_type, backend in c10d.backends(group).items():
             if backend.supports_coalescing:
-                with contextlib.suppress(RuntimeError):  # A batch of collectives is not opened in the backend.
+                with contextlib.suppress(RuntimeError):  # A batch of collectives need not be open in the backend.
                     group._end_coalescing(torch.device(device_type))
     open_batches.clear()
+    return [call for call in calls if call not in joining]
+
+
+def may_block(ledger: Ledger) -> bool:
+    """Whether waiting for the device is safe before catching up. A receive that was posted early may never end."""
+    transfers = any(call.op in POINT_TO_POINT for call in ledger.calls)
+    return not (transfers or ledger.unfinished or distributed_c10d._world.pg_coalesce_state)
 
 
 def failed_inside_backend(error: BaseException) -> bool:
     """Whether gloo's own thread ran out of memory in a call that it had accepted. No stand-in can replace that call."""
     frames = traceback.extract_tb(error.__traceback__)
-    return "can't allocate memory" in str(error) and bool(frames) and ".wait()" in (frames[-1].line or "")
+    on_the_host = "can't allocate memory" in str(error) or "bad_alloc" in str(error)
+    return on_the_host and bool(frames) and ".wait()" in (frames[-1].line or "")
 
 
 def drain(ledger: Ledger, groups: Iterable[str]) -> None:
@@ -124,7 +150,16 @@ def drain(ledger: Ledger, groups: Iterable[str]) -> None:
 
 
 def synchronize() -> None:
-    """Wait for the accelerator, without waking one that this process has not used."""
-    device = torch.accelerator.current_accelerator()
-    if device is not None and getattr(torch.get_device_module(device), "is_initialized", bool)():
+    if _accelerator_in_use():
         torch.accelerator.synchronize()
+
+
+def empty_cache() -> None:
+    """Hand freed memory back to the device, for NCCL and cuBLAS, which allocate outside torch. Waits for the device."""
+    if _accelerator_in_use():
+        torch.accelerator.empty_cache()
+
+
+def _accelerator_in_use() -> bool:
+    device = torch.accelerator.current_accelerator()
+    return device is not None and getattr(torch.get_device_module(device), "is_initialized", bool)()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from truestep._engines import gate, stand_ins
+import torch
+
+from truestep._engines import c10d, gate, stand_ins
 from truestep._engines.control import Control
 from truestep._errors import StepError, summary
 from truestep._recovery import memory
@@ -45,6 +48,8 @@ class Failure:
 
     def exception(self, note: str = "") -> BaseException:
         if self.error is not None:
+            if note and sys.version_info >= (3, 11):
+                self.error.add_note(note)
             return self.error
         return StepError(f"The step failed on rank {self.cause.rank}: {self.cause.message} {note}".rstrip())
 
@@ -72,6 +77,8 @@ class Guard:
         self._ranks = frozenset(control.ranks)
         self._routes: dict[str, gate.Route] = {}
         self._users = 0
+        # Where stand-ins are made. It need not be the current device, and on another one NCCL would connect anew.
+        self.device = c10d.CPU
         self._watcher: Watcher | None = None
         self.ledger = gate.Ledger(self._ranks, self._routes)
         if control.size > 1:
@@ -98,25 +105,39 @@ class Guard:
         control.attempts += 1
         self.ledger = gate.Ledger(self._ranks, self._routes)
         attempt = Attempt(control.attempts, self.ledger)
-        try:
+        with self._watched(attempt):
             outcome = self._work(attempt, work)
-            if isinstance(outcome, Done):
-                if not control.maximum(_VOTE, [False])[0]:
-                    return outcome
-                return self._abandon(attempt, None, False, release, voted=True)
-            out_of_memory = memory.is_out_of_memory(outcome, ignoring=handling)
+            if isinstance(outcome, Done) and not control.maximum(_VOTE, [False])[0]:
+                return outcome
+            voted = isinstance(outcome, Done)
+            error = None if isinstance(outcome, Done) else outcome
+            out_of_memory = error is not None and memory.is_out_of_memory(error, ignoring=handling)
+            held = stand_ins.hold_open_batches(attempt.ledger) if self._watcher is not None else []
             # Once frozen, a rank may fail on the zeros of a stand-in. That says nothing about the step.
-            if attempt.stopped_frozen and not out_of_memory and isinstance(outcome, Exception):
-                outcome = None  # type: ignore[assignment]
-            return self._abandon(attempt, outcome, out_of_memory, release, voted=False)
+            if attempt.stopped_frozen and not out_of_memory and isinstance(error, Exception):
+                error = None
+            del outcome
+            with _current(self.device):
+                failure = self._abandon(attempt, error, out_of_memory, release, voted=voted)
+                del held
+                if failure.out_of_memory:
+                    stand_ins.empty_cache()
+            return failure
+
+    @contextlib.contextmanager
+    def _watched(self, attempt: Attempt) -> Iterator[None]:
+        if self._watcher is None:
+            yield
+            return
+        self._watcher.watch(attempt)
+        try:
+            # The gate outlasts the work, as a hook's callback may still try to make a call.
+            with gate.recording_in(attempt.ledger):
+                yield
         finally:
-            if self._watcher is not None:
-                self._watcher.watch(None)
+            self._watcher.watch(None)
 
     def _work(self, attempt: Attempt, work: Callable[[], T]) -> Done[T] | BaseException:
-        if self._watcher is not None:
-            self._watcher.watch(attempt)
-            gate.record_in(attempt.ledger)
         self._control.in_attempt = True
         try:
             value = work()
@@ -127,9 +148,7 @@ class Guard:
             return error
         finally:
             self._control.in_attempt = False
-            attempt.stopped = True
-            if self._watcher is not None:
-                gate.record_in(None)
+            attempt.stopped, attempt.ledger.thread = True, None
 
     def _abandon(
         self,
@@ -152,7 +171,6 @@ class Guard:
         try:
             if hopeless:
                 raise RuntimeError(f"gloo's own thread ran out of memory ({cause and cause.message})")
-            stand_ins.close_open_batches()
             if cause is not None:
                 self._raise_alarm(attempt, out_of_memory)
             release()
@@ -163,7 +181,7 @@ class Guard:
             stand_ins.drain(attempt.ledger, attempt.groups)
             told = control.gather("reporting a failed attempt", [cause, attempt.ledger.reached_outside])
         except BaseException as trouble:
-            reason = control.diagnose(trouble, f"Rank {control.rank} could not recover from a failed attempt")
+            reason = control.diagnose(trouble, control.store, f"Rank {control.rank} could not undo a failed attempt")
             self._watcher.give_up(attempt, reason, control.store)
             if not isinstance(trouble, Exception):
                 raise
@@ -182,8 +200,15 @@ class Guard:
         attempt.answered.wait()
         if self._control.verdict is not None:
             raise StepError(self._control.verdict)
-        owed = attempt.ledger.owed
-        stand_ins.issue([*([owed] if owed else []), *attempt.stand_ins], attempt.ledger)
+        ledger = attempt.ledger
+        calls = [*([ledger.owed] if ledger.owed else []), *attempt.stand_ins]
+        if calls and stand_ins.may_block(ledger):
+            stand_ins.empty_cache()  # NCCL allocates when a group first makes a kind of call.
+        stand_ins.issue(stand_ins.close_open_batches(calls, ledger), ledger)
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
 def _stop(watcher: Watcher) -> None:

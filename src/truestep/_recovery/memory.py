@@ -69,9 +69,9 @@ def reserve_optimizer_state(optimizers: Sequence[torch.optim.Optimizer], wide: s
     """
     sizes: dict[torch.device, int] = {}
     for optimizer in optimizers:
-        for group in optimizer.param_groups if not optimizer.state else ():
+        for group in optimizer.param_groups if not any(optimizer.state.values()) else ():
             tensors = _state_tensors(type(optimizer), group)
-            for param in (param for param in group["params"] if param.requires_grad):
+            for param in (param for param in group["params"] if param.requires_grad) if tensors else ():
                 values = dtensor.local(param)
                 size = tensors * values.numel() * (4 if id(param) in wide else values.element_size())
                 sizes[values.device] = sizes.get(values.device, 0) + size

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from truestep._engines.gate import POINT_TO_POINT, Call
@@ -38,60 +37,84 @@ def floors(counts: Iterable[Counts]) -> dict[str, int]:
 
 
 def tail(calls: Sequence[Call], floor_of: Mapping[str, int]) -> Tail:
-    positions = Counter[str]()
-    kept = []
-    for call in calls:
-        if positions[call.channel] >= floor_of.get(call.channel, len(calls)):
-            kept.append((positions[call.channel], call))
-        positions[call.channel] += 1
-    return kept
+    pairs = zip(_nodes(call.channel for call in calls), calls, strict=True)
+    return [(position, call) for (channel, position), call in pairs if position >= floor_of.get(channel, len(calls))]
 
 
-def stand_ins(tails: Mapping[int, Tail], members: Mapping[str, Sequence[int]]) -> dict[int, list[Call]]:
-    """For each rank, the calls that it lacks: first sends and receives, then collectives in an order shared by all."""
+def sequence(calls: Sequence[Call], floor_of: Mapping[str, int]) -> list[str]:
+    """The channel of each call, in order. Empty if the ranks differ on one channel only, which orders itself.
+
+    Calls that all ranks have made count too. On a GPU they may be queued behind one that some rank lacks, and so tie
+    together the order of two groups that no rank but the failed one belongs to.
+    """
+    return [call.channel for call in calls] if len(floor_of) > 1 else []
+
+
+def stand_ins(
+    tails: Mapping[int, Tail], sequences: Mapping[int, Sequence[str]], members: Mapping[str, Sequence[int]]
+) -> dict[int, list[Call]]:
+    """For each rank, the calls that it lacks, in an order shared by all."""
     made: dict[Node, dict[int, Call]] = defaultdict(dict)
-    owed: dict[int, list[Call]] = defaultdict(list)
     for rank, calls in tails.items():
         for position, call in calls:
-            if call.op in POINT_TO_POINT:
-                sender, receiver = members[call.channel]
-                owed[receiver if call.op == "send" else sender].append(_mirror(call))
-            else:
-                made[call.channel, position][rank] = call
-    for node in _order(tails, made, members):
+            made[call.channel, position][rank] = call
+    transfers = {node for node, calls in made.items() if next(iter(calls.values())).op in POINT_TO_POINT}
+    order = _order(sequences, members, transfers) if any(sequences.values()) else sorted(made)
+    first: dict[int, list[Call]] = defaultdict(list)
+    later: dict[int, list[Call]] = defaultdict(list)
+    for node in filter(made.__contains__, order):
         calls_made, ranks = made[node], members[node[0]]
-        if len(ops := {call.op for call in calls_made.values()}) > 1:
+        if node not in transfers and len(ops := {call.op for call in calls_made.values()}) > 1:
             raise Disagreement(f"the ranks made different collectives at the same point: {sorted(ops)}")
         for index, rank in enumerate(ranks):
-            if rank not in calls_made:
-                owed[rank].append(_stand_in(calls_made, ranks, index))
-    return owed
+            if rank in calls_made:
+                continue
+            if node in transfers:
+                mirror = _mirror(calls_made[ranks[1 - index]])
+                # gloo's transfers hold up nothing, so the sooner the better. NCCL's queue with the collectives.
+                (first if mirror.args["tensors"][0]["device"] == "cpu" else later)[rank].append(mirror)
+            else:
+                later[rank].append(_stand_in(calls_made, ranks, index))
+    return {rank: first[rank] + later[rank] for rank in {*first, *later}}
 
 
 def _order(
-    tails: Mapping[int, Tail], made: Mapping[Node, Mapping[int, Call]], members: Mapping[str, Sequence[int]]
-) -> list[Node]:
-    """An order that keeps each rank's own, and puts what a rank lacks after what it has made."""
-    own = {rank: [(c.channel, at) for at, c in calls if c.op not in POINT_TO_POINT] for rank, calls in tails.items()}
-    edges = {pair for nodes in own.values() for pair in itertools.pairwise(nodes)}
-    for node, calls in made.items():
-        edges |= {(own[rank][-1], node) for rank in members[node[0]] if rank not in calls and own.get(rank)}
-    waiting, after = Counter(later for _, later in edges), defaultdict(list)
-    for earlier, later in edges:
-        after[earlier].append(later)
-    left, order = set(made), []
-    ready = sorted(node for node in made if not waiting[node])
-    while left:
-        # Asynchronous calls on different groups may have been made in different orders. Any order serves for those.
-        node = heapq.heappop(ready) if ready else min(left)
-        if node in left:
-            left.remove(node)
-            order.append(node)
-            for later in after[node]:
-                waiting[later] -= 1
-                if not waiting[later]:
-                    heapq.heappush(ready, later)
-    return order
+    sequences: Mapping[int, Sequence[str]], members: Mapping[str, Sequence[int]], transfers: Container[Node]
+) -> Iterator[Node]:
+    """Play the attempt through: a call completes when each of its ranks has reached it, or has made its last call."""
+    queues = {rank: _nodes(channels) for rank, channels in sequences.items()}
+    heads = {rank: node for rank, queue in queues.items() if (node := next(queue, None))}
+    done: set[Node] = set()
+
+    def awaited(node: Node) -> Node | None:
+        return next((heads[rank] for rank in members[node[0]] if heads.get(rank, node) != node), None)
+
+    while heads:
+        waits = {node: awaited(node) for node in set(heads.values())}
+        ready = sorted(node for node, other in waits.items() if other is None) or [_asynchronous(waits, transfers)]
+        yield from ready
+        done.update(ready)
+        heads = {
+            rank: node
+            for rank, head in heads.items()
+            if (node := next((n for n in queues[rank] if n not in done), None) if head in done else head)
+        }
+
+
+def _nodes(channels: Iterable[str]) -> Iterator[Node]:
+    positions = Counter[str]()
+    for channel in channels:
+        yield channel, positions[channel]
+        positions[channel] += 1
+
+
+def _asynchronous(waits: Mapping[Node, Any], transfers: Container[Node]) -> Node:
+    """Of calls that wait for each other in a circle, one was not waited for: most likely a send or a receive."""
+    path: dict[Node, int] = {}
+    node = min(waits)
+    while node not in path:
+        path[node], node = len(path), waits[node]
+    return min(list(path)[path[node] :], key=lambda member: (member not in transfers, member))
 
 
 def _mirror(call: Call) -> Call:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from truestep._engines import dtensor, module_buffers
 
@@ -23,11 +24,18 @@ class Buffers:
         self._bound = [(layer, dict(held), _numbers(layer) if held else {}) for layer, held in module_buffers(layers)]
         self._copied: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._watched: list[tuple[torch.Tensor, int]] = []
+        # DDP overwrites its buffers with rank 0's at every step, and after a failure on rank 0 with a stand-in's zeros.
+        overwritten = {id(b) for ddp in layers if isinstance(ddp, DistributedDataParallel) for b in ddp.buffers()}
         for buffer in {id(b): b for _, held, _ in self._bound for b in held.values() if b is not None}.values():
             if nn.parameter.is_lazy(buffer) or buffer.is_meta or buffer.layout != torch.strided:
                 continue
             values = dtensor.local(buffer).detach() if type(buffer) is not torch.Tensor else buffer
-            if values.is_floating_point() or values.numel() < _LARGE or values.is_inference():
+            if (
+                values.is_floating_point()
+                or values.numel() < _LARGE
+                or values.is_inference()
+                or id(buffer) in overwritten
+            ):
                 self._copied.append((values, values.detach().clone()))
             else:
                 self._watched.append((values, values._version))

@@ -14,7 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -51,6 +51,16 @@ class Attempt:
 
     def key(self, *parts: object) -> str:
         return "/".join(map(str, (self.number, *parts)))
+
+
+class _Told(NamedTuple):
+    """What each rank tells the one that coordinates, as it comes out of JSON."""
+
+    tail: Sequence[Any]
+    sequence: list[str]
+    members: dict[str, Any]
+    # The group and channel of each group that it has made a collective on.
+    collectives: Sequence[Sequence[str]]
 
 
 class Watcher:
@@ -104,7 +114,8 @@ class Watcher:
                 continue  # The main thread is about to fail, and will then make room.
             except Exception as error:
                 if self._attempt is attempt:
-                    self.give_up(attempt, str(error) if isinstance(error, GivenUp) else self._control.diagnose(error))
+                    known = isinstance(error, GivenUp)
+                    self.give_up(attempt, str(error) if known else self._control.diagnose(error, self._store))
 
     def _look(self, attempt: Attempt, probe: bool) -> None:
         control = self._control
@@ -135,10 +146,11 @@ class Watcher:
         self._put({attempt.key("counts", me): plan.count(calls, ledger.members)})
         if me == leader:
             self._put({attempt.key("floors"): plan.floors(self._collect(attempt, "counts").values())})
-        tail = plan.tail(calls, self._await({leader: attempt.key("floors")})[leader])
+        floors = self._await({leader: attempt.key("floors")})[leader]
         members = {channel: _packed(ledger.members[channel]) for channel in {call.channel for call in calls}}
         collectives = sorted({(call.group, call.channel) for call in calls if call.op not in POINT_TO_POINT})
-        self._put({attempt.key("tail", me): [tail, members, collectives]})
+        told = _Told(plan.tail(calls, floors), plan.sequence(calls, floors), members, collectives)
+        self._put({attempt.key("tail", me): told})
         if me == leader:
             self._hand_out(attempt)
         stand_ins, attempt.groups = self._await({leader: attempt.key("plan", me)})[leader]
@@ -146,16 +158,16 @@ class Watcher:
         attempt.answered.set()
 
     def _hand_out(self, attempt: Attempt) -> None:
-        told = self._collect(attempt, "tail")
-        tails = {rank: [(position, Call(*call)) for position, call in tail] for rank, (tail, _, _) in told.items()}
-        packed = {channel: ranks for _, members, _ in told.values() for channel, ranks in members.items()}
+        told = {rank: _Told(*parts) for rank, parts in self._collect(attempt, "tail").items()}
+        tails = {rank: [(position, Call(*call)) for position, call in own.tail] for rank, own in told.items()}
+        packed = {channel: ranks for own in told.values() for channel, ranks in own.members.items()}
         members = {channel: _unpacked(ranks) for channel, ranks in packed.items()}
         groups = defaultdict(list)
-        for group, channel in sorted({tuple(pair) for _, _, used in told.values() for pair in used}):
+        for group, channel in sorted({tuple(pair) for own in told.values() for pair in own.collectives}):
             for rank in members[channel]:
                 groups[rank].append(group)
         try:
-            owed = plan.stand_ins(tails, members)
+            owed = plan.stand_ins(tails, {rank: own.sequence for rank, own in told.items()}, members)
         except plan.Disagreement as error:
             raise GivenUp(f"A failed attempt could not be undone: {summary(error)}.") from error
         self._put({attempt.key("plan", rank): [owed.get(rank, []), groups[rank]] for rank in self._control.ranks})
@@ -188,7 +200,7 @@ class Watcher:
 
     def _check_alive(self, ranks: Sequence[int]) -> None:
         if self._control.lost(ranks):
-            raise GivenUp(self._control.diagnose(RuntimeError("connection closed")))
+            raise GivenUp(self._control.diagnose(RuntimeError("connection closed"), self._store))
 
 
 def forget(attempt: Attempt, control: Control) -> None:

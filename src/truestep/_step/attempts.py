@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -56,6 +58,7 @@ class Attempts:
     ) -> None:
         self._topic, self._batch, self._splitting, self._sizer = topic, batch, splitting, sizer
         self._layout, self._control, self._passes, self._guard = layout, layout._control, passes, guard
+        guard.device = layout._copies.device
         self._cutter: Cutter | None = None
         self._buffers: Buffers | None = None
         self._random: RandomState | None = None
@@ -68,24 +71,39 @@ class Attempts:
         self, work: Callable[[Share], T], release: Callable[[], None], preflight: Preflight | None = None
     ) -> T:
         """Run `work` on every rank until it succeeds on all. Otherwise raise on all, with the model as it was."""
-        while True:
-            share = self._agree(preflight)
-            self._passes.prepare()
-            outcome = self._guard.run(lambda: self._attempt(work, share), release)  # noqa: B023
-            if isinstance(outcome, Done):
-                return outcome.value
-            self.rewind()
-            self._shrink_or_raise(outcome)
-            self.retries += 1
+        before = dataclasses.replace(self._sizer)
+        try:
+            while True:
+                count, borrowed = self._agree(preflight)
+                self._passes.prepare()
+                outcome = self._guard.run(functools.partial(self._attempt, work, count, borrowed), release)
+                if isinstance(outcome, Done):
+                    return outcome.value
+                self.rewind()
+                self._shrink_or_raise(outcome)
+                self.retries += 1
+                del outcome
+        except BaseException:
+            # A batch that was given up on says nothing about the next one.
+            vars(self._sizer).update(vars(before))
+            raise
 
-    def _attempt(self, work: Callable[[Share], T], share: Share) -> T:
+    def _attempt(self, work: Callable[[Share], T], count: int, borrowed: Any) -> T:
         device = self._layout._copies.device
         self._allocator_retries = memory.allocator_retries(device)
         if self._random is None:
             self._random = RandomState({device, *(param.device for param in self._passes.params)})
         if self._buffers is None:
             self._buffers = Buffers(self._passes.modules)
-        return work(share)
+        return work(self._share(count, borrowed))
+
+    def _share(self, count: int, borrowed: Any) -> Share:
+        assert self._cutter is not None
+        real = self._cutter.cut(count) if count else []
+        self.largest = self._cutter.largest(count) if count else 0
+        # A whole real microbatch pads, so that padding is finite wherever the real batch is.
+        padding = [tree.take_rows(real[-1] if real else borrowed) for _ in range(count - len(real))]
+        return Share(real + padding, len(real))
 
     def is_strained(self) -> bool:
         """Whether this attempt has made the allocator empty its cache."""
@@ -118,7 +136,9 @@ class Attempts:
         sums = [row.to(device, non_blocking=True).abs().nan_to_num(0, 0, 0).sum(dtype=torch.float64) for row in firsts]
         return torch.stack(sums).sum() if sums else 0.0
 
-    def _agree(self, preflight: Preflight | None) -> Share:
+    def _agree(self, preflight: Preflight | None) -> tuple[int, Any]:
+        """The number of microbatches, and for a rank without rows one to pad with."""
+
         def propose() -> dict[str, int]:
             return {**(preflight.propose() if preflight else {}), **self._propose()}
 
@@ -131,18 +151,15 @@ class Attempts:
         count = agreed["count"] and self._passes.allowed(agreed["count"])
         self._rows, self.tokens = agreed["rows"], agreed["tokens"] * len(self._layout._census.data)
         if not count:
-            self.largest = self._tried = 0
-            return Share([], 0)
+            self._tried = 0
+            return 0, None
         self._tried = ceil_div(self._rows, count) if self._splitting.split is None else min(agreed["size"], self._rows)
-        self.largest = self._cutter.largest(count)
-        real = self._cutter.cut(count)
-        model = real[-1] if real else None
-        if agreed["empty"]:
-            lending = agreed["lender"] == self._control.index + 1
-            borrowed = transport.lend(self._control, model, lending=lending, borrowing=not real)
-            model = model if real else borrowed
-        # A whole real microbatch pads, so that padding is finite wherever the real batch is.
-        return Share(real + [tree.take_rows(model) for _ in range(count - len(real))], len(real))
+        if not agreed["empty"]:
+            return count, None
+        with self._control.together("cutting the batch"):
+            real = self._cutter.cut(count)
+        lending = agreed["lender"] == self._control.index + 1
+        return count, transport.lend(self._control, real[-1] if real else None, lending=lending, borrowing=not real)
 
     def _propose(self) -> dict[str, int]:
         if self._cutter is None:

@@ -66,6 +66,10 @@ class Ddp(Engine):
         reduces = self.reduces_after_vote if driven else not self._cannot_carry(dtypes)
         return Reduction(self._ranks, len(self._ranks)) if reduces else Reduction()
 
+    def computes_in_fp16(self) -> bool:
+        # torch's fp16_compress_hook, and what fp16_compress_wrapper returns.
+        return any("fp16" in getattr(hook, "__qualname__", "") for hook, _ in self._ddp._comm_hooks)
+
     def _cannot_carry(self, dtypes: Dtypes) -> bool:
         return dtypes.wire is not None or any(id(param) in dtypes.grads for param in self._ddp._module_parameters)
 
@@ -116,10 +120,13 @@ class Ddp(Engine):
                     self._unused.add(id(param))
                 else:
                     view.add_(param.grad)
-                param.grad = view
+                param.grad = None
             running.append((bucket, reducer._run_comm_hook(bucket)))
         for bucket, future in running:
             bucket.buffer().copy_(future.wait())
+            for param, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
+                # A fused optimizer walks a channels_last weight and its gradient as if they were laid out alike.
+                param.grad = view if view.stride() == param.stride() else torch.empty_like(param).copy_(view)
 
     def unused(self) -> set[int]:
         return self._unused

@@ -16,15 +16,15 @@ from truestep._engines.base import Dtypes, Reduction, replaced, tilt
 
 
 class _NarrowReduceScatter(DefaultReduceScatter):
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, divisor: float) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._divisor = dtype, divisor
 
     def __call__(  # type: ignore[override]
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
         received, _ = wire.scatter(input_tensor, self._dtype, group, async_op=False)
-        output_tensor.copy_(wire.add_up(received, group.size()).div_(group.size()))
+        output_tensor.copy_(wire.add_up(received, group.size()).div_(self._divisor))
 
 
 class Unit:
@@ -68,12 +68,11 @@ class Unit:
         return None if info.shard_mesh_dim is None else FSDPMeshInfo(info.mesh, shard_mesh_dim=info.shard_mesh_dim)
 
     def reduction(self, dtypes: Dtypes, driven: bool) -> Reduction:
+        ranks = self.ranks
         if self.narrows(dtypes):
-            info = self.without_replicas
-            shards = () if info is None else tuple(sorted(c10d.ranks_of(info.shard_process_group)))
-            return Reduction(shards, max(len(shards), 1))
+            ranks = tuple(sorted(c10d.ranks_of(self.without_replicas.shard_process_group)))
         factor = None if driven else self.group.gradient_divide_factor
-        return Reduction(self.ranks, factor or len(self.ranks), chosen=factor is not None)
+        return Reduction(ranks, factor or len(ranks), chosen=factor is not None)
 
     @contextlib.contextmanager
     def keeping(self, dtypes: Dtypes, around: Callable[[Callable[[], None]], None]) -> Iterator[None]:
@@ -83,6 +82,8 @@ class Unit:
         settings = self._reduce_settings(dtypes, dtype)
 
         def reduce() -> None:
+            if dtype is not None and not group.reduce_grads:
+                self.accumulate_unsharded()
             with replaced(group, **settings):
                 post_backward()
 
@@ -106,11 +107,13 @@ class Unit:
         settings: dict[str, Any] = {} if dtype is None else {"_orig_dtype": dtype, "_reduce_dtype": dtype}
         if self.narrows(dtypes):
             assert dtypes.wire is not None
+            factor, shards = self.group.gradient_divide_factor, self.without_replicas.shard_mesh_size
             # FSDP's all-reduce over replicas cannot be replaced, so truestep's reducer does that part.
             return settings | {
                 "_reduce_dtype": torch.float32,
-                "_reduce_scatter_comm": _NarrowReduceScatter(dtypes.wire),
-                "gradient_divide_factor": None,
+                "_reduce_scatter_comm": _NarrowReduceScatter(dtypes.wire, factor or shards),
+                # With one shard FSDP only copies, and divides as it does so.
+                "gradient_divide_factor": factor if shards == 1 else None,
                 "force_sum_reduction_for_comms": False,
                 "mesh_info": self.without_replicas,
             }

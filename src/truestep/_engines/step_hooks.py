@@ -12,8 +12,15 @@ from torch.utils.hooks import RemovableHandle
 _optimizer_module = importlib.import_module("torch.optim.optimizer")
 
 
+def has_hooks(optimizer: Any) -> bool:
+    """False for a wrapper that never ran `Optimizer.__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def is_watched(optimizer: Any, own: Collection[RemovableHandle]) -> bool:
     """Whether anything but the hooks in `own` may read the gradients before the optimizer's kernel does."""
+    if not has_hooks(optimizer):
+        return True
     wrapper = vars(optimizer).get("step")
     # A learning-rate scheduler's wrapper only sets a flag. functools.wraps hands its mark on to those around it.
     if wrapper is not None and not (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,17 @@ from truestep._engines import c10d, dtensor, wire
 from truestep._engines.base import Dtypes
 
 _BUCKET_BYTES = 25 * 2**20
+# How many later buckets leave before the second half of a bucket's sum, which has to wait for the first.
+_LAG = 2
 
 
 def expected_dtype(param: torch.Tensor, dtypes: Dtypes) -> torch.dtype:
     """The dtype of a reduced gradient. Ranks cannot know what arrived on others, so 'any' becomes at least fp32."""
     return dtypes.grads.get(id(param), param.dtype) or wire.at_least_fp32(param.dtype)
+
+
+def _wire_dtype(dtype: torch.dtype, dtypes: Dtypes) -> torch.dtype:
+    return dtype if dtypes.wire is None or dtype.is_complex else dtypes.wire
 
 
 class Reducer:
@@ -33,43 +39,53 @@ class Reducer:
         self.left_early = False
         self._sparse, self._dtypes = sparse, dtypes
         self._buckets = [_Bucket(members, group, dtypes) for members in _fill_buckets(params, dtypes)]
-        self._started = 0
+        self._started = self._advanced = 0
         self._lock = threading.Lock()
 
     def reset(self) -> None:
-        self.unused, self.left_early, self._started = set(), False, 0
+        self.unused, self.left_early, self._started, self._advanced = set(), False, 0, 0
         for bucket in self._buckets:
             bucket.release()
 
     @contextlib.contextmanager
-    def overlapping(self) -> Iterator[None]:
-        """Around the last backward: start each bucket, in order, as soon as its gradients are complete."""
+    def overlapping(self, *, may_wait: bool = False) -> Iterator[None]:
+        """Around the last backward: start each bucket, in order, as soon as its gradients are complete.
+
+        `may_wait` is for a backward with no collectives of its own. In any other, a rank that waits for a bucket could
+        keep a peer, which starts that bucket later, from ever getting there.
+        """
         awaited = [{id(param) for param in bucket.params} for bucket in self._buckets]
         bucket_of = {param: waiting for waiting in awaited for param in waiting}
 
         def arrived(param: torch.Tensor) -> None:
             with self._lock:
                 bucket_of[id(param)].discard(id(param))
-                while self._started < len(awaited) and not awaited[self._started]:
-                    self._start_next()
+                self._proceed(lambda index: not awaited[index], may_wait=may_wait)
 
         with contextlib.ExitStack() as hooks:
             for param in (param for bucket in self._buckets for param in bucket.params):
                 hooks.enter_context(param.register_post_accumulate_grad_hook(arrived))
             yield
 
-    def _start_next(self) -> None:
-        self.unused |= self._buckets[self._started].start()
-        self._started += 1
-        if self._started > 2:
-            self._buckets[self._started - 3].advance()
+    def _proceed(self, is_complete: Callable[[int], bool], *, may_wait: bool) -> None:
+        """Make as many calls as can be made now. Ranks get there at different times, but in one order."""
+        while self._started < len(self._buckets):
+            if self._started - self._advanced > _LAG:
+                if not may_wait and self._buckets[self._advanced].would_wait():
+                    return
+                self._buckets[self._advanced].advance()
+                self._advanced += 1
+            elif is_complete(self._started):
+                self.unused |= self._buckets[self._started].start()
+                self._started += 1
+            else:
+                return
 
     def start(self) -> None:
         """Start the buckets that are still waiting."""
         early = self._buckets[: self._started]
         self.left_early = any(param.grad is not None for bucket in early for param in bucket.params)
-        while self._started < len(self._buckets):
-            self._start_next()
+        self._proceed(lambda _: True, may_wait=True)
         for bucket in self._buckets:
             bucket.advance()
 
@@ -79,7 +95,7 @@ class Reducer:
         for param in self._sparse:
             if param.grad is None:
                 self.unused.add(id(param))
-            param.grad = _sum_sparse(param, expected_dtype(param, self._dtypes), self.group)
+            _sum_sparse(param, self.group, self._dtypes)
 
 
 def _fill_buckets(params: Sequence[torch.Tensor], dtypes: Dtypes) -> list[list[torch.Tensor]]:
@@ -102,7 +118,7 @@ class _Bucket:
     def __init__(self, params: list[torch.Tensor], group: dist.ProcessGroup, dtypes: Dtypes) -> None:
         self.params, self._group = params, group
         self._dtype = expected_dtype(params[0], dtypes)
-        self._wire = self._dtype if dtypes.wire is None or self._dtype.is_complex else dtypes.wire
+        self._wire = _wire_dtype(self._dtype, dtypes)
         self._narrow = wire.is_narrower(self._wire, self._dtype)
         self._slots = []
         offset = 0
@@ -144,6 +160,9 @@ class _Bucket:
         self._advanced = self._wire == self._dtype
         return unused
 
+    def would_wait(self) -> bool:
+        return not self._advanced and not self._work.is_completed()
+
     def advance(self) -> None:
         """Do the second half of a narrow sum, or give back the memory of a wide one."""
         if self._advanced:
@@ -165,24 +184,27 @@ class _Bucket:
             param.grad = dtensor.like(param, view)
 
 
-def _sum_sparse(param: torch.Tensor, dtype: torch.dtype, group: dist.ProcessGroup) -> torch.Tensor | None:
+def _sum_sparse(param: torch.Tensor, group: dist.ProcessGroup, dtypes: Dtypes) -> None:
     """Sum an embedding's sparse gradient by gathering its rows. NCCL has no sparse all-reduce."""
-    grad, device = param.grad, c10d.carrier(group, param.device)
-    rows = None if grad is None or not grad.is_sparse else grad.coalesce()
+    grad, device, dtype = param.grad, c10d.carrier(group, param.device), expected_dtype(param, dtypes)
+    rows = None if grad is None or not grad.is_sparse else grad.to(wire.at_least_fp32(grad.dtype)).coalesce()
     own = 0 if rows is None else len(rows.values())
     sizes = torch.tensor([own, grad is not None and rows is None], device=device)
     dist.all_reduce(sizes, dist.ReduceOp.MAX, group)
     most, dense = sizes.tolist()
     if dense:  # The weight is also used densely, as a tied output layer is.
-        total = torch.zeros_like(param, dtype=dtype) if grad is None else grad.to_dense().to(dtype)
-        dist.all_reduce(total, group=group)
-        return total
+        bucket = _Bucket([param], group, dtypes)
+        bucket.start()
+        bucket.advance()
+        bucket.finish()
+        return
     indices = torch.full((group.size() + 1, most), -1, device=device)
-    values = torch.zeros(group.size() + 1, most, *param.shape[1:], dtype=dtype, device=device)
+    values = torch.zeros(group.size() + 1, most, *param.shape[1:], dtype=_wire_dtype(dtype, dtypes), device=device)
     if rows is not None:
         indices[0, :own], values[0, :own] = rows.indices()[0], rows.values()
     for gathered in (indices, values) if most else ():
         dist.all_gather(list(gathered[1:]), gathered[0], group)
     real = indices[1:] >= 0
-    total = torch.sparse_coo_tensor(indices[1:][real][None], values[1:][real], param.shape, check_invariants=False)
-    return total.coalesce().to(param.device)
+    addends = values[1:][real].to(wire.at_least_fp32(dtype))
+    total = torch.sparse_coo_tensor(indices[1:][real][None], addends, param.shape, check_invariants=False)
+    param.grad = total.coalesce().to(param.device, dtype)

@@ -10,6 +10,9 @@ import torch
 from truestep._engines.base import Dtypes
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# A grad_dtype that was once set no longer follows the tensor's dtype, and cannot be unset. This marks one that we set
+# back to its default, so that a later `model.float()` does not leave the gradients in bf16.
+_RESTORED = "_truestep_default_grad_dtype"
 
 
 def checked_dtype(dtype: object, keyword: str) -> torch.dtype | None:
@@ -18,10 +21,18 @@ def checked_dtype(dtype: object, keyword: str) -> torch.dtype | None:
     return dtype
 
 
+def expected(param: torch.Tensor, asked: torch.dtype | None) -> torch.dtype | None:
+    """`asked` if given, else the parameter's own `grad_dtype`. None keeps what arrives."""
+    own = param.grad_dtype
+    if own != param.dtype and own == getattr(param, _RESTORED, False):
+        param.grad = None
+        own = param.grad_dtype = param.dtype
+        setattr(param, _RESTORED, own)
+    return asked if asked and param.is_floating_point() else own
+
+
 def dtypes_of(params: Sequence[torch.Tensor], grad_dtype: torch.dtype | None, wire: torch.dtype | None) -> Dtypes:
-    """`grad_dtype` if given, else each parameter's own `grad_dtype`, which defaults to its dtype."""
-    expected = ((p, grad_dtype if grad_dtype and p.is_floating_point() else p.grad_dtype) for p in params)
-    return Dtypes({id(param): dtype for param, dtype in expected if dtype != param.dtype}, wire)
+    return Dtypes({id(p): dtype for p in params if (dtype := expected(p, grad_dtype)) != p.dtype}, wire)
 
 
 @contextlib.contextmanager
@@ -40,3 +51,4 @@ def enforced(params: Sequence[torch.Tensor], dtypes: Dtypes) -> Iterator[None]:
         for param, before in changed:
             param.grad = None
             param.grad_dtype = before
+            setattr(param, _RESTORED, before == param.dtype and before)

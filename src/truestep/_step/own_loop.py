@@ -52,3 +52,5 @@ class OwnLoop:
                 "Under DDP or FSDP, grad_dtype and reduce_dtype take hold in step.scale(loss), which this rank has "
                 "not called. Call step.scale(loss).backward(), or let the step run the backward."
             )
+        if not self.scaled:
+            trained.enforce_dtypes()  # A rank that ran no backward still receives the others' gradients.

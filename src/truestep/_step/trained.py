@@ -13,7 +13,6 @@ from truestep._engines import dtensor
 from truestep._engines.base import Dtypes
 from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
-from truestep._layout.reducer import expected_dtype
 from truestep._layout.sync import Mode, Sync
 from truestep._precision import contract, fold
 from truestep._precision.masters import Masters
@@ -42,19 +41,20 @@ class Trained:
         self._grad_dtype = contract.checked_dtype(grad_dtype, "grad_dtype")
         self._reduce_dtype = contract.checked_dtype(reduce_dtype, "reduce_dtype")
         self.optimizers = optimizers_of(optimizer)
-        self.masters = [Masters(innermost(each), self._dtype_for) for each in self.optimizers]
+        self.masters = [Masters.acquire(inner, grad_dtype) for inner in list(map(innermost, self.optimizers))]
         self.indices: tuple[int, ...] = ()
         self.params: list[torch.Tensor] = []
         self.dtypes = Dtypes()
         self._syncs: dict[object, Sync] = {}
-        self._places: list[tuple[torch.dtype, torch.device]] = []
+        self._places: list[tuple[torch.dtype, torch.device, tuple[int, ...]]] = []
         self._contract = contextlib.ExitStack()
         self._unverified = True
         self._weights_checked: set[int] = set()
-        self.refresh()
-
-    def _dtype_for(self, param: torch.Tensor) -> torch.dtype:
-        return expected_dtype(param, contract.dtypes_of([param], self._grad_dtype, None))
+        try:
+            self.refresh()
+        except BaseException:
+            self.close()
+            raise
 
     def refresh(self) -> bool:
         """Read the optimizers again. True if the ranks have yet to `verify` what was found."""
@@ -72,14 +72,14 @@ class Trained:
             raise ValueError(f"'{twice}' is in the optimizers twice, and would be stepped twice. List it once.")
         params = [self._holdings[i].param for i in indices]
         dtypes = contract.dtypes_of(params, self._grad_dtype, self._reduce_dtype)
-        places = [(param.dtype, param.device) for param in params]
+        for engine in self._engines:
+            engine.check(dtypes)
+        places = [(param.dtype, param.device, param.stride()) for param in params]
         if self._unverified or (indices, dtypes, places) != (self.indices, self.dtypes, self._places):
             self.indices, self.params, self.dtypes, self._syncs, self._unverified = indices, params, dtypes, {}, True
             self._places = places
             for masters in self.masters:
                 masters.allocate()
-        for engine in self._engines:
-            engine.check(dtypes)
         return self._unverified
 
     def require_optimizer(self) -> None:
@@ -97,7 +97,7 @@ class Trained:
         self._unverified = False
 
     def computes_in_fp16(self) -> bool:
-        dtypes = {self._reduce_dtype, self._grad_dtype, *(dtype for dtype, _ in self._places)}
+        dtypes = {self._reduce_dtype, self._grad_dtype, *(dtype for dtype, *_ in self._places), *self.dtypes.grads.values()}
         return torch.float16 in dtypes or any(engine.computes_in_fp16() for engine in self._engines)
 
     def sync(self, mode: Mode) -> Sync:
@@ -109,7 +109,7 @@ class Trained:
 
     def enforce_dtypes(self) -> None:
         """Until `release`."""
-        if self.dtypes.grads:
+        if self.dtypes.grads or self._grad_dtype:
             self._contract.enter_context(contract.enforced(self.params, self.dtypes))
 
     def release(self) -> None:
@@ -141,11 +141,12 @@ class Trained:
     def check_dtypes(self) -> None:
         """Raise if a backward of the user's own left a gradient in another dtype than was asked for."""
         for index, param in zip(self.indices, self.params, strict=True):
-            expected = self.dtypes.grads.get(id(param))
+            expected = self.dtypes.grads.get(id(param), param.dtype)
             if expected is not None and param.grad is not None and dtensor.local(param.grad).dtype != expected:
                 raise ValueError(
                     f"The gradient of '{self._holdings[index].names[0]}' was accumulated in {param.grad.dtype}, not "
-                    f"{expected}. Call step.scale(loss).backward() on this rank, or let the step run the backward."
+                    f"{expected}. Call step.scale(loss).backward(), or let the step run the backward. On a stage that "
+                    "has no loss to scale, set grad_dtype on the parameters themselves."
                 )
 
     @contextlib.contextmanager
@@ -155,7 +156,8 @@ class Trained:
         found = dict(zip(before.indices, zip(before.tensors, before.factors, strict=True), strict=True))
         dtypes = {key: master.dtype for masters in self.masters for key, master in masters.tensors.items()}
         final, indices = LocalGradients(), []
-        with contract.enforced(self.params, Dtypes(dtypes)) if self.dtypes.grads else contextlib.nullcontext():
+        changes = dtypes or self.dtypes.grads
+        with contract.enforced(self.params, Dtypes(dtypes)) if changes else contextlib.nullcontext():
             for index, param in zip(self.indices, self.params, strict=True):
                 grad, factor = found.get(index, (None, 1.0))
                 dtype = dtypes.get(id(param), param.dtype)
@@ -192,4 +194,4 @@ class Trained:
     def close(self) -> None:
         self.release()
         for masters in self.masters:
-            masters.close()
+            masters.release()

@@ -1,0 +1,86 @@
+"""What the precision tests share."""
+
+import contextlib
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from truestep import Sum
+
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+
+
+class WideBackward(torch.autograd.Function):
+    """Σ weight × rows, with a backward that returns fp32 whatever the weight's dtype."""
+
+    @staticmethod
+    def forward(ctx, weight, rows):
+        ctx.save_for_backward(rows)
+        return (weight.float() * rows).sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].sum(0), None
+
+
+class Dot(nn.Module):
+    """Its gradient is the sum of the rows, so that a test can choose it."""
+
+    def __init__(self, size, dtype, start=0.0):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((size,), start, dtype=dtype))
+
+    def forward(self, rows):
+        return WideBackward.apply(self.weight, rows)
+
+
+def summed(model):
+    return lambda rows: Sum(model(rows))
+
+
+def descent(model):
+    return torch.optim.SGD(model.parameters(), lr=1.0)
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def exact_weights(step, *modules):
+    """By name: the master where there is one, else the weight. A collective."""
+    masters = {name.split(":")[-1]: whole(master) for name, master in step.state_dict()["masters"].items()}
+    weights = {name: whole(param) for module in modules for name, param in module.named_parameters()}
+    if "head.weight" in weights and "head.weight" not in masters and "embed.weight" in masters:
+        masters["head.weight"] = masters["embed.weight"]  # A tied weight is saved under one of its names.
+    for name in weights.keys() & masters.keys():
+        assert torch.equal(masters[name].to(weights[name].dtype), weights[name]), name
+    return {name: masters.get(name, weight) for name, weight in weights.items()}
+
+
+def error(found, wanted):
+    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
+
+
+class _Wire(TorchDispatchMode):
+    def __init__(self, least):
+        super().__init__()
+        self.calls, self._least = [], least
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if op.namespace == "c10d":
+            tensor = args[0][0] if isinstance(args[0], list) else args[0]
+            tensor = tensor[0] if isinstance(tensor, list) else tensor
+            if tensor.is_floating_point() and tensor.dtype != FP64 and tensor.numel() >= self._least:
+                self.calls.append((op.__name__.split(".")[0].strip("_"), tensor.dtype))
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def on_the_wire(least=1):
+    """Collects (collective, dtype). The step's own sums, which are float64, are left out."""
+    with _Wire(least) as mode:
+        yield mode.calls

@@ -20,6 +20,7 @@ from truestep._precision import divisor
 from truestep._report import Report
 from truestep._step import settings, transport
 from truestep._step.accumulate import Accumulate, scaled
+from truestep._step.hosts import Hosts
 from truestep._step.passes import Share
 from truestep._step.preflight import Preflight
 from truestep._step.runner import Runner
@@ -85,7 +86,9 @@ class Step:
             splitting = settings.splitting(microbatch, split, rows)
             max_skips = whole_number(max_skips, "max_skips", 0)
             stats_every = None if stats_every is None else whole_number(stats_every, "stats_every", 1)
-            state = self._state = State(settings.clip(clip), settings.skip(skip), settings.loss_scale(loss_scale))
+            hosts = self._hosts = Hosts(optimizer, settings.loss_scale(loss_scale))
+            optimizer, loss_scale = hosts.optimizers, hosts.loss_scale
+            state = self._state = State(settings.clip(clip), settings.skip(skip), loss_scale)
             trained = Trained(self.layout, optimizer, grad_dtype, reduce_dtype)
         self.layout._make_groups(self.layout._routes.data)
         state.clip._bind(Weights(self.layout))
@@ -106,13 +109,18 @@ class Step:
         attempts = self._runner.attempts("taking a step", batch, self._state.size)
         self._runner.discard_gradients()
         try:
+            self._hosts.check()
+            self._hosts.start()
             totals, multiplier = self._accumulate(loss_fn, attempts, self._update.wanted())
             attempts.succeeded(strained=totals["strained"] > 0)
             if not totals.is_finite:
                 attempts.rewind(random=False)  # Running statistics would keep the NaN.
             loss = totals.summed_loss / (1 if totals["sums"] else totals.count or math.nan)
-            return self._update(totals, multiplier, loss, attempts.largest, attempts.retries)
+            return self._hosts.around(
+                lambda: self._update(totals, multiplier, loss, attempts.largest, attempts.retries)
+            )
         finally:
+            self._hosts.stop()
             self._runner.discard_gradients()
 
     def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
@@ -144,6 +152,7 @@ class Step:
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"scale() takes a tensor, not {type(loss).__name__}. The count goes to apply(count=).")
         self._runner.require_ready("scaling a loss")
+        self._hosts.start()
         self._runner.own_loop.note(loss)
         return scaled(loss, self._own_multiplier)
 
@@ -180,14 +189,18 @@ class Step:
             if totals.count and math.isfinite(totals.count) and self._preflight.in_fp16:
                 self._state.counters.count = totals.count
             loss = totals.summed_loss / (len(census.data) if count is None else totals.count or math.nan)
-            return self._update(totals, multiplier, loss if totals["scaled"] and census.stages == 1 else None)
+            known = loss if totals["scaled"] and census.stages == 1 else None
+            return self._hosts.around(lambda: self._update(totals, multiplier, known))
         finally:
+            self._hosts.stop()
             runner.discard_gradients()
 
     def _agree_to_apply(self, count: torch.Tensor | float | None) -> None:
         loop, preflight = self._runner.own_loop, self._preflight
 
         def propose() -> Mapping[str, int]:
+            self._hosts.check(counted=count is not None)
+            self._hosts.start()
             proposal = preflight.propose()
             loop.check()
             loop.tally.kinds.add("Sum" if count is None else "Mean")
@@ -219,6 +232,7 @@ class Step:
 
     def close(self) -> None:
         """Give back the side thread and the optimizer's hooks. Not a collective, and not needed before exit."""
+        self._hosts.stop()
         self._runner.close()
 
     def __enter__(self) -> Step:

@@ -58,6 +58,8 @@ class State:
         return zlib.crc32(repr((self.counters, self.scale)).encode())
 
     def save(self, layout: Layout, trained: Trained) -> dict[str, Any]:
+        for masters in trained.masters:
+            masters.allocate()
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
         return {
             "version": VERSION,

@@ -1,0 +1,132 @@
+"""ZeRO 3: each rank keeps one piece of every weight, and modules gather theirs as they run."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from truestep._engines import c10d
+from truestep._engines.base import Dtypes, tilt
+from truestep._engines.deepspeed_masters import Flat, slot_in
+from truestep._engines.deepspeed_partitions import Partitioned
+from truestep._engines.deepspeed_zero0 import nothing, shadowed
+
+
+class Zero3(Partitioned):
+    communicates_in_backward = True
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self._gatherer = getattr(self._wrapper, "parameter_offload", self._wrapper)
+        self._tilt = tilt(self._ranks.index(c10d.own_rank()), len(self._ranks))
+        self._checksum = 0
+        # The gathers that a failed attempt left running. They write to their buffers until the ranks have caught up.
+        self._abandoned: list[object] = []
+
+    def _read_flats(self) -> list[Flat]:
+        flats, rank = [], dist.get_rank(self._group)
+        for params, master in zip(self._wrapper.fp16_groups, self._wrapper.fp32_partitioned_groups_flat, strict=True):
+            slots, offset = [], 0
+            for param in params:
+                size = param.partition_numel()
+                slots.append(slot_in(param, 0, param.ds_numel, rank * size, size)._replace(offset=offset))
+                offset += size
+            flats.append(Flat(master, slots))
+        return flats
+
+    def _parts(self, index: int) -> Sequence[torch.Tensor] | None:
+        parts: Sequence[torch.Tensor] | None = self._wrapper.averaged_gradients.get(index)
+        return parts
+
+    def _in_pieces(self) -> list[int]:
+        return list(map(id, self._engine.parameters()))
+
+    def master_optimizer(self) -> torch.optim.Optimizer:
+        # Between steps the optimizer's own groups are empty.
+        optimizer: torch.optim.Optimizer = copy.copy(self._inner)
+        groups, group_of = self._inner.param_groups, self._wrapper.sub_group_to_group_id
+        optimizer.param_groups = [
+            groups[group_of[i]] | {"params": [flat.master]} for i, flat in enumerate(self._flats())
+        ]
+        return optimizer
+
+    def prepare(self) -> None:
+        self._abandoned.clear()
+
+    @contextlib.contextmanager
+    def driven(self, dtypes: Dtypes) -> Iterator[None]:
+        self._checksum, coordinator = 0, self._gatherer.get_param_coordinator()
+        fetch = functools.partial(self._fetch, coordinator.fetch_sub_module)
+        with super().driven(dtypes), shadowed(coordinator, fetch_sub_module=fetch), contextlib.ExitStack() as stack:
+            if self.has_optimizer:
+                send = functools.partial(self._send, self._wrapper.reduce_ready_partitions_and_remove_grads)
+                stack.enter_context(shadowed(self._wrapper, reduce_ready_partitions_and_remove_grads=send))
+            yield
+
+    def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
+        if any(param is not None for param in module._parameters.values()):
+            self._checksum = zlib.crc32(b"module %d" % module.ds_id, self._checksum)
+        fetch(module, forward=forward)
+
+    def _send(self, send: Callable[..., None], param: Any) -> None:
+        if param.grad is not None:
+            self._reached.add(id(param))
+            self._checksum = zlib.crc32(b"gradient %d" % param.ds_id, self._checksum)
+        send(param)
+
+    def order_checksum(self) -> int:
+        return self._tilt * self._checksum
+
+    def _step_and_publish(self) -> None:
+        wrapper = self._wrapper
+        for index, flat in enumerate(self._partitions):
+            wrapper.averaged_gradients[index] = [flat.master.grad]
+        with shadowed(
+            wrapper,
+            check_overflow=nothing,
+            torch_autocast_gradscaler=None,
+            unscale_and_clip_grads=nothing,
+            _fill_missing_grad_partitions=nothing,
+            _get_norm_groups=lambda: [torch.zeros((), device=c10d.CPU)],
+            _update_scale=nothing,
+        ):
+            wrapper.step()
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        if self.has_optimizer:
+            self._wrapper.zero_grad()
+            self._wrapper.averaged_gradients.clear()
+
+    def reset(self) -> None:
+        """Drop every gathered weight, since some may be a stand-in's zeros, and the trace of what to gather next."""
+        super().reset()
+        for bucket in self._wrapper.ipg_buckets.values() if self.has_optimizer else ():
+            bucket.clear_params()
+        root, coordinator = self._engine.module, self._gatherer.get_param_coordinator()
+        self._abandoned += root.ds_inflight_param_registry.values()
+        root.ds_inflight_param_registry.clear()
+        coordinator._PartitionedParameterCoordinator__active_backward_submodules.clear()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        free = sys.modules["deepspeed.runtime.zero.partition_parameters"].free_param
+        for param in root.parameters():
+            param.ds_active_sub_modules.clear()
+            free(param)
+        modules = list(root.modules())
+        for module in modules:
+            module.ds_recompute_parameters.clear()
+            module.ds_grads_remaining = module.applied_pre_backward_ref_cnt = 0
+            module._parameters._in_forward = False
+        # The stack holds each engine's root once, and then the modules whose forward is under way.
+        stack, own = sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK, set(map(id, modules))
+        first = next((index for index, module in enumerate(stack) if module is root), -1)
+        stack[:] = [module for index, module in enumerate(stack) if index == first or id(module) not in own]

@@ -14,7 +14,7 @@ from torch import nn
 from truestep._engines.c10d import Ranks
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Wrapping:
     """What a wrapper says of the parameters that it manages."""
 
@@ -26,6 +26,8 @@ class Wrapping:
     shards: Ranks = ()
     # Set for a parameter that the wrapper was told to leave alone.
     ignored: bool = False
+    # Set where `ranks` is only this rank's row of a grid: its column. The ranks then tell each other the rest.
+    column: Ranks = ()
 
 
 class Reduction(NamedTuple):
@@ -44,6 +46,8 @@ class Dtypes:
     # By id, for the parameters whose gradients are not in their own dtype. None keeps what arrives.
     grads: Mapping[int, torch.dtype | None] = field(default_factory=dict)
     wire: torch.dtype | None = None
+    # Step(grad_dtype=), which also binds a wrapper that computes in another dtype than its weights'.
+    asked: torch.dtype | None = None
 
 
 class Engine:

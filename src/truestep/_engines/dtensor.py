@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ class Spread(NamedTuple):
     # None on a rank outside the mesh.
     piece: int | None
     groups: list[dist.ProcessGroup]
+    # The placements that cut it.
+    along: str
 
 
 def spread_key(tensor: DTensor) -> object:
@@ -42,12 +45,52 @@ def spread(tensor: DTensor) -> Spread:
         pieces=math.prod(mesh.size(dim) for dim in cut),
         piece=None if coordinate is None else piece,
         groups=[] if coordinate is None else mesh.get_all_groups(),
+        along=", ".join(str(tensor.placements[dim]) for dim in cut if mesh.size(dim) > 1),
     )
 
 
 def _cuts(placement: Placement) -> bool:
     # A strided shard is not a Shard in every version of torch.
     return not placement.is_replicate() and not placement.is_partial()
+
+
+def _dimensions(tensor: torch.Tensor) -> list[tuple[Placement, dist.ProcessGroup]]:
+    if not isinstance(tensor, DTensor) or tensor.device_mesh.get_coordinate() is None:
+        return []
+    return list(zip(tensor.placements, tensor.device_mesh.get_all_groups(), strict=True))
+
+
+def cutting_groups(tensor: torch.Tensor) -> list[dist.ProcessGroup]:
+    return [group for placement, group in _dimensions(tensor) if _cuts(placement)]
+
+
+def copying_groups(tensor: torch.Tensor) -> list[dist.ProcessGroup]:
+    return [group for placement, group in _dimensions(tensor) if not _cuts(placement) and group.size() > 1]
+
+
+def is_replicated_over(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
+    return any(placement.is_replicate() and own is group for placement, own in _dimensions(tensor))
+
+
+def leave_to_sum(param: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> None:
+    """Place a gradient as its parameter is, so that a sum of the local values over `groups` completes it.
+
+    A gradient that is `Partial` over one of them would otherwise be summed twice.
+    """
+    grad, divisor = param.grad, 1
+    if isinstance(grad, DTensor) and groups:
+        placements = []
+        for placement, group in _dimensions(grad):
+            if group in groups and placement.is_partial("sum"):
+                placement = Replicate()
+            elif group in groups and not placement.is_replicate():
+                divisor *= group.size()
+            placements.append(placement)
+        if tuple(placements) != grad.placements:
+            spec = dataclasses.replace(grad._spec, placements=tuple(placements))
+            param.grad = DTensor(local(grad), spec, requires_grad=False)
+    if (values := local_grad(param)) is not None and divisor > 1:
+        values.div_(divisor)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.utils import _free_storage
 
-from truestep._engines import c10d
+from truestep._engines import c10d, wire
 from truestep._engines.base import Dtypes, Engine, Reduction, Wrapping, replaced, tilt
 from truestep._engines.c10d import Ranks
 
@@ -52,14 +52,13 @@ class Fsdp1(Engine):
 
     def _wrapping(self, state: Any) -> Wrapping:
         shards = c10d.ranks_of(state.process_group)
-        groups, ranks = [state.process_group], set(shards)
+        wrapping = Wrapping(self, tuple(sorted(shards)), (state.process_group,))
+        if state._handle.uses_sharded_strategy:
+            wrapping.shards = shards
         if (replicas := getattr(state, "_inter_node_pg", None)) is not None:
-            groups.append(replicas)
-            # Hybrid sharding lays its ranks out on a grid, of which this rank knows its own row and column.
-            ranks = {shard + replica - c10d.own_rank() for shard in shards for replica in c10d.ranks_of(replicas)}
-        return Wrapping(
-            self, tuple(sorted(ranks)), tuple(groups), shards if state._handle.uses_sharded_strategy else ()
-        )
+            wrapping.groups += (replicas,)
+            wrapping.column = c10d.ranks_of(replicas)
+        return wrapping
 
     def wrappings(self) -> dict[int, Wrapping]:
         return self._wrappings
@@ -83,6 +82,12 @@ class Fsdp1(Engine):
                 raise ValueError(
                     "With CPU offload FSDP1 keeps only the last microbatch's gradient. Use fully_shard with "
                     "CPUOffloadPolicy."
+                )
+            summed_in = state.mixed_precision.reduce_dtype or state.mixed_precision.param_dtype
+            if dtypes.asked is not None and wire.is_narrower(summed_in, dtypes.asked):
+                raise ValueError(
+                    f"FSDP1 sums gradients in {summed_in}, so grad_dtype cannot hold. Set MixedPrecision's "
+                    f"reduce_dtype to {dtypes.asked}, or use fully_shard."
                 )
             if state.mixed_precision.keep_low_precision_grads:
                 raise ValueError(

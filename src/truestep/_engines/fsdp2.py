@@ -109,7 +109,7 @@ class Fsdp2(Engine):
     @contextlib.contextmanager
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for unit in self._units if dtypes.grads or dtypes.wire else ():
+            for unit in self._units if dtypes.grads or dtypes.wire or dtypes.asked else ():
                 stack.enter_context(unit.keeping(dtypes, lambda reduce: reduce()))
             yield
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ class Pipeline:
         if not callable(inputs):
             raise TypeError("inputs must be a function that picks the first stage's arguments from a microbatch.")
         c10d.ranks_of(group)
+        if isinstance(group, DeviceMesh) and group.ndim != 1:
+            raise ValueError(f"group= takes a 1-D mesh, not one of {group.ndim}. Pass the pipeline's own: mesh['pp'].")
         self._group = group.get_group() if isinstance(group, DeviceMesh) else group
         self._inputs, self._dynamic_shapes = inputs, dynamic_shapes
         self._kind: Any = schedules.get_schedule_class(schedule)
@@ -69,12 +72,17 @@ class Pipeline:
             raise ValueError(f"'{schedule}' runs {1 + v_shaped} stage(s) on each rank, not {len(self._modules)}.")
         rank, ranks, count = self._group.rank(), self._group.size(), self._group.size() * len(self._modules)
         self._stage_indices = [rank, count - 1 - rank] if v_shaped else list(range(rank, count, ranks))
+        self._last_rank = 0 if v_shaped else ranks - 1
         self._stages = [
             Stage(m, i, count, self._group) for m, i in zip(self._modules, self._stage_indices, strict=True)
         ]
         self._allows: dict[int, bool] = {}
         self._schedules: dict[int, Any] = {}
         self._connected = False
+
+    def _checksum(self) -> int:
+        """Of the settings that all ranks must share."""
+        return zlib.crc32(repr((self._kind.__name__, len(self._modules), bool(self._dynamic_shapes))).encode())
 
     def _allowed(self, count: int) -> int:
         """The fewest microbatches, from `count` up, that the schedule can run."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 # These run a whole region's backward at once, and not a second time.
@@ -72,6 +73,9 @@ def _forks(roots: list[Any], input_nodes: set[Any]) -> dict[Any, list[torch.Tens
             return None
         taken |= branch
         if weights := [leaf.variable for leaf in branch if hasattr(leaf, "variable")]:
+            # A custom Function would do all its work in both halves, and fused ones overwrite what they have saved.
+            if isinstance(node, BackwardCFunction):
+                return None
             forks[node] = weights
     return forks
 

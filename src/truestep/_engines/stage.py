@@ -10,7 +10,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,9 @@ from truestep._engines.base import Engine
 
 _REMEMBERED_SHAPES = 4096
 
+# Given the stage's module, if there are stages, and the microbatch's index.
+AroundForward: TypeAlias = "Callable[[nn.Module | None, int], contextlib.AbstractContextManager[None]]"
+
 
 @dataclass
 class Job:
@@ -32,7 +35,7 @@ class Job:
     signatures: Sequence[str | None]
     # Given the last stage's output and the microbatch's index, returns what to call backward on.
     loss: Callable[[Any, int], torch.Tensor | None]
-    before_forward: Callable[[nn.Module, int], None]
+    around_forward: AroundForward
     after_backward: Callable[[], None]
     engines: Sequence[Engine]
     training: bool
@@ -78,9 +81,9 @@ class Stage:
 
     def forward_one_chunk(self, index: int, *_: object, **__: object) -> Any:
         job = self.job
-        job.before_forward(self.submod, index)
         args, kwargs = job.inputs[index] if self.is_first else (self._inputs[index], {})
-        output = self.submod(*args, **kwargs)
+        with job.around_forward(self.submod, index):
+            output = self.submod(*args, **kwargs)
         if not job.training:
             self._inputs.pop(index, None)
         if self.is_last:
@@ -102,8 +105,11 @@ class Stage:
         if self.is_last or not self.job.training:
             return []
         outputs = _differentiable(self._outputs[index])
-        self._output_grads[index] = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in outputs]
-        return self._ops(dist.irecv, self._output_grads[index], +1)
+        grads: list[torch.Tensor | None] = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in outputs]
+        if len(outputs) > 1:
+            grads.append(torch.empty(len(outputs), dtype=torch.uint8, device=outputs[0].device))
+        self._output_grads[index] = grads
+        return self._ops(dist.irecv, grads, +1)
 
     def set_local_bwd_input(self, grads: list[torch.Tensor | None], index: int) -> None:
         self._output_grads[index] = grads
@@ -113,6 +119,9 @@ class Stage:
             return
         outputs = _differentiable(self._outputs.pop(index))
         grads = [None] * len(outputs) if self.is_last else self._output_grads.pop(index)
+        if len(outputs) > 1 and (used := grads.pop()) is not None:
+            kept = used.nonzero().flatten().tolist() or [0]
+            outputs, grads = [outputs[i] for i in kept], [grads[i] for i in kept]
         if outputs and full_backward:
             torch.autograd.backward(outputs, grads)
         elif outputs:
@@ -130,7 +139,11 @@ class Stage:
 
     def get_local_bwd_output(self, index: int) -> list[torch.Tensor | None]:
         inputs = _differentiable(self._inputs.pop(index, []))
-        return [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in inputs]
+        grads: list[torch.Tensor | None] = [torch.zeros_like(t) if t.grad is None else t.grad for t in inputs]
+        if len(inputs) > 1:
+            # Which of them were used. Weights behind the others must get no gradient: zeros would still decay them.
+            grads.append(torch.tensor([t.grad is not None for t in inputs], dtype=torch.uint8).to(inputs[0].device))
+        return grads
 
     def get_bwd_send_ops(self, index: int) -> list[dist.P2POp]:
         return self._ops(dist.isend, self.get_local_bwd_output(index), -1)
@@ -193,7 +206,7 @@ def _tensors(output: Any, stage: int) -> list[torch.Tensor | None]:
         if isinstance(item, DTensor) or not isinstance(item, torch.Tensor | None):
             raise TypeError(
                 f"Stage {stage} returned a {type(item).__name__}. A stage hands on a plain tensor or a tuple of them; "
-                "for a DTensor, return its to_local()."
+                "for a DTensor, return its to_local(), and call DTensor.from_local() in the next stage."
             )
     return tensors
 

@@ -36,6 +36,10 @@ class Cut(NamedTuple):
     span: int
     # The pieces that `sharded=` declares. The parameter's piece is declared piece × the rest + the rest's piece.
     declared: int
+    # The placements that cut a DTensor.
+    along: str = ""
+    # The number of ranks that `partial=` sums over.
+    summed: int = 1
 
 
 class Description(NamedTuple):
@@ -58,6 +62,8 @@ class Place(NamedTuple):
     # The lowest rank of its data group, where a keyword or a wrapper says, and that group's size.
     data: int | None
     data_size: int
+    # The `stage` that computes the loss. A V-shaped schedule ends where it began.
+    last: int = -1
 
 
 @dataclass(frozen=True)
@@ -148,7 +154,7 @@ def take_census(rank: int, places: Mapping[int, Place], descriptions: Mapping[st
         data=groups[data_copy],
         data_copy=data_copy,
         data_copies=len(groups),
-        speakers=data_groups[-1][0],
+        speakers=data_groups[mine.last][0],
         stage=mine.stage,
         stages=mine.stages,
     )
@@ -214,6 +220,17 @@ def _check_alike(
             raise LayoutError(
                 f"'{name}' is in {first_cut.pieces} piece(s) on rank {sharers[first_digest][0]} but in {cut.pieces} "
                 f"on rank {sharers[digest][0]}. Shard it alike on both, or pass stages= if they are different weights."
+            )
+        if cut.summed != first_cut.summed and claim.owner == first.owner:
+            raise LayoutError(
+                f"The gradient of '{name}' is summed over {first_cut.summed} rank(s) on rank "
+                f"{sharers[first_digest][0]} but over {cut.summed} on rank {sharers[digest][0]}. Pass the same "
+                "partial= on every rank."
+            )
+        if cut.along != first_cut.along and claim.tie is not None:
+            raise LayoutError(
+                f"'{name}' is cut as [{first_cut.along}] on rank {sharers[first_digest][0]} but as [{cut.along}] on "
+                f"rank {sharers[digest][0]}. Shard tied weights along the same dimensions."
             )
         for piece in {places[rank].pieces[claim.cut] for rank in sharers[digest]}:
             other_digest, other = shapes.setdefault(piece, (digest, claim))

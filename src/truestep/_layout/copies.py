@@ -37,6 +37,12 @@ class Copies:
         self._unchecked = set(range(len(census.copied_weights)))
         self._shares: dict[tuple[int, ...], Shares] = {}
         self.calls = 0
+        # Messages for `LayoutError`: by index, for parameters that cannot be trained as declared; and one that this
+        # rank's latest attempt gave rise to.
+        self.undeclared: dict[int, str] = {}
+        self.objection: str | None = None
+        # The parameters whose values have been compared.
+        self.trained: set[int] = set()
         self._last: tuple[torch.Tensor, torch.Event] | None = None
         # Kernels on accelerators add in no fixed order, often under autocast, so copies there differ by more.
         self.rounding = 1e-4 if device.type == "cpu" else 3e-2
@@ -87,7 +93,7 @@ class Copies:
             "stages=group. If they see different tokens, pass data=group to a Step's Layout, or reduce the gradients "
             "first (a last backward under no_sync does not)."
         )
-        self._unchecked -= self._compare(indices, grads, "gradients", remedy)
+        self._unchecked -= self._compare(indices, grads, "gradients", remedy, self.objection)
         self._shares.clear()
 
     def check_weights(self, indices: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
@@ -96,7 +102,16 @@ class Copies:
             "holds its own piece, such as its own experts, pass sharded={{'{name}': group}} to Layout. If they are "
             "pipeline stages, pass stages=group. If they train different models, pass group=."
         )
-        self._compare(indices, weights, "values", remedy)
+        objection = next((self.undeclared[index] for index in indices if index in self.undeclared), None)
+        self._compare(indices, weights, "values", remedy, objection)
+        self.trained.update(indices)
+
+    def check_drift(self, indices: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
+        remedy = (
+            "They were equal before and have drifted apart. Give them the same optimizer settings and state on every "
+            "rank, and change or load them on every rank alike."
+        )
+        self._compare(indices, weights, "values", remedy, None)
 
     def check_same_choice(self, indices: Sequence[int]) -> None:
         """Raise on every rank unless all copies of a parameter are among `indices`, or none is."""
@@ -110,11 +125,15 @@ class Copies:
                 "the optimizer and set requires_grad alike."
             )
 
-    def _compare(self, indices: Sequence[int], tensors: Sequence[torch.Tensor], what: str, remedy: str) -> set[int]:
+    def _compare(
+        self, indices: Sequence[int], tensors: Sequence[torch.Tensor], what: str, remedy: str, objection: str | None
+    ) -> set[int]:
         """Returns the pieces that were equal and not zero."""
         standings = self.census.standings
         marks = {index: torch.zeros(4, dtype=torch.float64, device=CPU) for index in range(len(standings))}
-        with self.control.together(_TOPIC):
+        with self.control.together(_TOPIC, LayoutError):
+            if objection is not None:
+                raise LayoutError(objection)
             for index, tensor in zip(indices, tensors, strict=True):
                 if standings[index].copied is not None:
                     rounding = max(self.rounding, 3e-2 if tensor.element_size() < 4 else 0)

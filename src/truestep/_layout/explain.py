@@ -47,6 +47,7 @@ def _sources(holding: Holding, standing: Standing) -> list[str]:
         accounted = len(holding.spread.ranks)
     if holding.sharded:
         sources.append(f"sharded='{holding.sharded[0]}' over {_ranks(holding.sharded[1])}")
+        accounted *= len(holding.sharded[1])
     if holding.partial:
         sources.append(f"partial='{holding.partial[0]}', summed over {_ranks(holding.partial[1])}")
         accounted *= len(holding.partial[1])

@@ -17,6 +17,7 @@ from truestep._engines.control import Control, control_of
 from truestep._engines.pipeline import Pipeline
 from truestep._errors import LayoutError
 from truestep._layout.copies import Copies
+from truestep._layout.doubts import Doubts, check_declarations
 from truestep._layout.explain import explain
 from truestep._layout.survey import Survey, exchange
 from truestep._layout.sync import Mode, Routes, Sync
@@ -62,8 +63,10 @@ class Layout:
         survey = self._survey = Survey(self._control.ranks)
         with self._control.together(_TOPIC, LayoutError):
             self._modules = modules_of(model)
-            if isinstance(model, Pipeline) and stages is None:
-                stages = model._group
+            if isinstance(model, Pipeline):
+                if stages is not None and c10d.ranks_of(stages, "stages") != c10d.ranks_of(model._group):
+                    raise LayoutError("stages= is not the Pipeline's group. Leave it out: a Pipeline implies it.")
+                stages, survey.last = model._group, model._last_rank
             if stages is not None:
                 survey.stages = survey.ranks(stages, "stages")
             survey.read_modules(self._modules, _owners(model, len(self._modules), survey.stages))
@@ -74,8 +77,17 @@ class Layout:
             survey.tie(tied)
             if group is not None:
                 survey.ranks(group, "group")
+        checksum = model._checksum() if isinstance(model, Pipeline) else 0
+        if sum(self._control.maximum(_TOPIC, [checksum, -checksum])):
+            raise LayoutError(
+                "The ranks' Pipelines differ, so they would wait for each other. Give each the same schedule, the "
+                "same number of stages and the same dynamic_shapes."
+            )
         self._copies = count_copies(survey, self._control)
         self._census = self._copies.census
+        with self._control.together(_TOPIC, LayoutError):
+            check_declarations(survey, self._census)
+        self._doubts = Doubts(survey, self._copies)
         self._index = {id(holding.param): index for index, holding in enumerate(survey.holdings)}
         self._routes = Routes(survey, self._census)
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
@@ -148,7 +160,12 @@ class Layout:
         self._groups |= self._control.groups_for(distinct, self._survey.groups)
 
     def _sync(self, indices: Sequence[int], dtypes: Dtypes, mode: Mode) -> Sync:
-        return Sync(self._survey, self._census, self._routes, self._groups, indices, dtypes, mode)
+        return Sync(self._survey, self._census, self._routes, self._doubts, self._groups, indices, dtypes, mode)
+
+    def _check_drift(self) -> None:
+        """A collective. Summed gradients are equal whatever the weights are, so only the weights can show drift."""
+        indices = sorted(self._copies.trained)
+        self._copies.check_drift(indices, [dtensor.local(self._survey.holdings[index].param) for index in indices])
 
     def _already_synced(self) -> bool:
         return any((grad := reference()) is not None and grad._version == then for reference, then in self._synced)

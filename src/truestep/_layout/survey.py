@@ -50,7 +50,8 @@ class Holding:
             if ranks:
                 piece = None if piece is None else ranks.index(rank) * pieces + piece
                 pieces, span = pieces * len(ranks), span * len(ranks)
-        return Cut(pieces, span, len(declared) or 1), piece
+        summed = len(self.partial[1]) if self.partial else 1
+        return Cut(pieces, span, len(declared) or 1, spread.along if spread else "", summed), piece
 
 
 @dataclass
@@ -60,12 +61,20 @@ class Survey:
     within: Ranks
     holdings: list[Holding] = field(default_factory=list)
     engines: list[Engine] = field(default_factory=list)
+    # What `data=` says.
     data: Ranks | None = None
+    # Whether `sharded=` was passed, even empty.
+    names_pieces: bool = False
     stages: Ranks = ()
+    # The index in `stages` of the rank that computes the loss.
+    last: int = -1
     # Existing process groups by their sorted ranks.
     groups: dict[Ranks, dist.ProcessGroup] = field(default_factory=dict)
     # Each pattern, with its keyword, and whether it matched on this rank.
     patterns: dict[str, bool] = field(default_factory=dict)
+
+    # Each name in `tied=` with its entry's index: this rank's, and after the exchange every rank's.
+    ties: list[tuple[str, int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._inside = frozenset(self.within)
@@ -110,11 +119,13 @@ class Survey:
                     self._spreads[key] = dtensor.spread(param)
                     self._require_inside(self._spreads[key].ranks, f"The mesh of '{name}'")
                 holding.spread = self._spreads[key]
-        for wrapping in dict.fromkeys(holding.wrapping for holding in self.holdings if holding.wrapping):
-            self._require_inside(wrapping.ranks, f"{wrapping.engine.name}'s group")
-            self.data = tuple(sorted({*(self.data or ()), *wrapping.ranks}))
+        for wrapping in self.wrappings():
+            self._require_inside(wrapping.ranks + wrapping.column, f"{wrapping.engine.name}'s group")
             self.offer(wrapping.groups)
         self.offer(group for spread in self._spreads.values() for group in spread.groups)
+
+    def wrappings(self) -> list[Wrapping]:
+        return list(dict.fromkeys(holding.wrapping for holding in self.holdings if holding.wrapping))
 
     def offer(self, groups: Iterable[dist.ProcessGroup]) -> None:
         for group in groups:
@@ -134,15 +145,17 @@ class Survey:
         """Apply `sharded=` or `partial=`."""
         if not isinstance(groups, Mapping | None):
             raise TypeError(f"{keyword}= takes a dict of patterns and groups, such as {{'experts.*': group}}.")
+        self.names_pieces |= keyword == "sharded" and groups is not None
         for pattern, group in (groups or {}).items():
             ranks = self.ranks(group, keyword)
+            declaration = pattern, ranks
             for holding in self._matching(keyword, pattern):
                 if (earlier := getattr(holding, keyword)) is not None and earlier[1] != ranks:
                     raise LayoutError(
                         f"'{holding.names[0]}' matches both '{earlier[0]}' and '{pattern}' in {keyword}=, with "
                         "different groups. Give it one group that spans both."
                     )
-                setattr(holding, keyword, (pattern, ranks))
+                setattr(holding, keyword, declaration)
 
     def tie(self, tied: Iterable[Sequence[str]]) -> None:
         for index, names in enumerate(tied):
@@ -152,6 +165,7 @@ class Survey:
                 if holding.tie not in (None, index):
                     raise LayoutError(f"'{holding.names[0]}' is in two entries of tied=. Merge them into one tuple.")
                 holding.tie = index
+            self.ties += [(name, index) for name in names]
 
     def _matching(self, keyword: str, pattern: str) -> list[Holding]:
         if not isinstance(pattern, str):
@@ -165,7 +179,7 @@ class Survey:
         cuts: dict[object, tuple[int, Cut, int | None]] = {}
         claims = []
         for holding in self.holdings:
-            key = id(holding.spread), id(holding.wrapping), holding.sharded and holding.sharded[0]
+            key = id(holding.spread), id(holding.wrapping), id(holding.sharded), id(holding.partial)
             if key not in cuts:
                 cuts[key] = len(cuts), *holding.cut()
             dtype = str(holding.param.dtype).removeprefix("torch.")
@@ -173,23 +187,37 @@ class Survey:
         return Description(claims, [cut for _, cut, _ in cuts.values()]), [piece for _, _, piece in cuts.values()]
 
 
+def _complete_grids(survey: Survey, control: Control) -> None:
+    """Give each wrapper that knows one row and one column of its ranks the rows of all ranks in that column."""
+    grids = [wrapping for wrapping in survey.wrappings() if wrapping.column]
+    rows = control.gather(_TOPIC, {str(len(grid.ranks)): min(grid.ranks) for grid in grids} or None)
+    for grid in grids:
+        row_of = {rank: (own or {}).get(str(len(grid.ranks))) for rank, own in zip(control.ranks, rows, strict=True)}
+        crossed = {row_of[rank] for rank in grid.column}
+        grid.ranks, grid.column = tuple(rank for rank, row in row_of.items() if row in crossed), ()
+
+
 def exchange(survey: Survey, control: Control) -> tuple[Census, torch.device]:
     """Tell the other ranks what this one holds. Returns the conclusions, and the device for the norm's collective."""
+    _complete_grids(survey, control)
     description, pieces = survey.describe()
-    stages, data = survey.stages or (control.rank,), survey.data
+    stages = survey.stages or (control.rank,)
+    data = survey.data or {rank for wrapping in survey.wrappings() for rank in wrapping.ranks} or None
     stage = stages.index(control.rank)
     devices = [holding.param.device for holding in survey.holdings if holding.param.device.type not in ("cpu", "meta")]
-    details = [description, survey.patterns, bool(devices), stage]
+    details = [description, survey.patterns, survey.ties, bool(devices), stage]
     digest = hashlib.sha1(json.dumps(details).encode(), usedforsecurity=False).hexdigest()[:16]
-    place = Place(digest, pieces, stage, len(stages), min(stages), None if data is None else min(data), len(data or ()))
+    lowest = None if data is None else min(data)
+    place = Place(digest, pieces, stage, len(stages), min(stages), lowest, len(data or ()), survey.last)
 
     places = {rank: Place(*item) for rank, item in zip(control.ranks, control.gather(_TOPIC, place), strict=True)}
     speaker = next(rank for rank, other in places.items() if other.description == digest)
     told = control.gather(_TOPIC, [digest, *details] if speaker == control.rank else None)
     descriptions, patterns, on_accelerator = {}, dict[str, bool](), False
-    for other, (claims, cuts), matched, has_devices, _ in filter(None, told):
+    for other, (claims, cuts), matched, ties, has_devices, _ in filter(None, told):
         descriptions[other] = Description([Claim(*claim) for claim in claims], [Cut(*cut) for cut in cuts])
         patterns |= {pattern: found or patterns.get(pattern, False) for pattern, found in matched.items()}
+        survey.ties = list(dict.fromkeys([*survey.ties, *map(tuple, ties)]))
         on_accelerator |= has_devices
     census = take_census(control.rank, places, descriptions)
     if unmatched := [pattern for pattern, found in patterns.items() if not found]:

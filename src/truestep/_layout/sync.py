@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from truestep import _kernels
-from truestep._engines import dtensor
+from truestep._engines import c10d, dtensor
 from truestep._engines.base import Dtypes, Reduction
 from truestep._engines.c10d import Ranks
 from truestep._layout.census import Census
+from truestep._layout.doubts import Doubts
 from truestep._layout.reducer import Reducer
 from truestep._layout.survey import Holding, Survey
 
@@ -48,13 +49,18 @@ class Sync:
         survey: Survey,
         census: Census,
         routes: Routes,
+        doubts: Doubts,
         groups: Mapping[Ranks, dist.ProcessGroup],
         indices: Sequence[int],
         dtypes: Dtypes,
         mode: Mode,
     ) -> None:
         self.factors: list[float] = []
+        self._mode = mode
         self._holdings = [survey.holdings[index] for index in indices]
+        self._doubts = doubts
+        # Each DTensor, with the dimensions of its mesh that the sums below cover.
+        self._placed: list[tuple[Holding, list[dist.ProcessGroup]]] = []
         self._ties: dict[int, list[tuple[torch.Tensor, float]]] = defaultdict(list)
         rounds: list[dict[tuple[Ranks, object], list[Holding]]] = [defaultdict(list) for _ in range(3)]
         plans: dict[object, tuple[float, Ranks, Ranks]] = {}
@@ -64,6 +70,8 @@ class Sync:
             if key not in plans:
                 plans[key] = _plan(done, census.data, routes.data[index], routes.partial[index], mode)
             factor, over_data, over_partial = plans[key]
+            if holding.spread is not None:
+                self._placed.append((holding, _covered(holding.param, over_data, over_partial)))
             # Gradients of DTensors are settled after the backward, so they stay out of buckets that overlap it.
             rounds[0][over_data, holding.spread is not None].append(holding)
             rounds[1][over_partial, False].append(holding)
@@ -97,9 +105,13 @@ class Sync:
     def finish(self) -> None:
         if self.early is not None:
             self.early.start()
-        for holding in self._holdings:
-            if holding.spread is not None:
-                dtensor.local_grad(holding.param)
+        if self._mode != "driven":
+            self._doubts.start(driven=False)
+        if self._doubts.watching:
+            undeclared = [(h, group) for h, groups in self._placed for group in groups if _is_unaccounted(h)]
+            self._doubts.check_not_summed(undeclared)
+        for holding, groups in self._placed:
+            dtensor.leave_to_sum(holding.param, groups)
         self._run(self._rounds[0])
         self._run(self._rounds[1])
         for members in self._ties.values():
@@ -115,6 +127,15 @@ class Sync:
                 reducer.start()
         for reducer in reducers.values():
             reducer.finish()
+
+
+def _is_unaccounted(holding: Holding) -> bool:
+    return not holding.partial and (holding.wrapping is None or holding.wrapping.ignored)
+
+
+def _covered(param: torch.Tensor, *sums: Ranks) -> list[dist.ProcessGroup]:
+    groups = dtensor.copying_groups(param) if any(len(ranks) > 1 for ranks in sums) else []
+    return [group for group in groups if any(set(ranks).issuperset(c10d.ranks_of(group)) for ranks in sums)]
 
 
 def _wrapper_reduction(holding: Holding, dtypes: Dtypes, mode: Mode) -> Reduction:
@@ -137,15 +158,20 @@ def _plan(
         factor *= distinct / (len(equal.intersection(data, over_partial)) or 1) / len(equal)
     if mode == "mean":
         factor /= done.divisor if done.chosen else len(data)
-    sums = []
-    for ranks in (over_data, over_partial):
-        needed = not equal.issuperset(ranks)
-        sums.append(ranks if needed else ())
-        if needed:
-            # Ranks that already agree bring the same sum along once each.
-            factor /= len(equal.intersection(ranks)) or 1
-            equal.update(ranks)
-    return factor, sums[0], sums[1]
+    # Ranks that already agree bring the same sum along once each.
+    agreeing = len(equal.intersection(over_data)) or 1
+    if agreeing < len(over_data):
+        factor /= agreeing
+    # Groups are axes of one grid, so the ranks that agree by now are the product of the wrapper's and the data's.
+    by_wrapper, by_data = equal.intersection(over_partial), set(over_data).intersection(over_partial)
+    agreeing_then = (len(by_wrapper) or 1) * (len(by_data) or 1) // (len(by_wrapper & by_data) or 1)
+    if agreeing_then < len(over_partial):
+        factor /= agreeing_then
+    return (
+        factor,
+        over_data if agreeing < len(over_data) else (),
+        over_partial if agreeing_then < len(over_partial) else (),
+    )
 
 
 def _reducer(holdings: list[Holding], group: dist.ProcessGroup, dtypes: Dtypes, *, dense: bool) -> Reducer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ from torch import nn
 from truestep._engines import reset_unlisted
 from truestep._engines.base import Dtypes
 from truestep._engines.pipeline import Pipeline
-from truestep._engines.stage import Job
+from truestep._engines.stage import AroundForward, Job
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._layout.reducer import Reducer
@@ -24,6 +23,8 @@ from truestep._recovery.snapshot import Buffers
 
 # Given what the user's function returned and whether the microbatch is real, returns what to call backward on.
 Take: TypeAlias = "Callable[[object, bool], torch.Tensor | None]"
+
+_DRIFT_CHECKS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Passes:
         self.pipeline = model if isinstance(model, Pipeline) else None
         self.modules, self.engines = layout._modules, layout._survey.engines
         self._layout, self._guard = layout, guard
+        self._attempts = 0
         holdings = layout._survey.holdings
         self.params = [holding.param for holding in holdings]
         sharded = {id(h.param) for h in holdings if h.wrapping and h.wrapping.engine.communicates_in_backward}
@@ -58,6 +60,10 @@ class Passes:
             engine.prepare()
         if self.pipeline is not None:
             self.pipeline._prepare([self._layout._copies.device])
+        self._attempts += 1
+        # This reads every copied weight, so it is done ever more rarely.
+        if self._attempts in _DRIFT_CHECKS or self._attempts % _DRIFT_CHECKS[-1] == 0:
+            self._layout._check_drift()
 
     def evaluate(self, fn: Callable[..., object], share: Share, take: Take) -> None:
         with torch.no_grad(), self._driving(Dtypes()):
@@ -101,18 +107,29 @@ class Passes:
         before_padding: list[Buffers] = []
         without_grad = [param for param in self._accumulated_by_autograd if param.requires_grad]
 
-        def before_forward(module: nn.Module | None, index: int) -> None:
+        ledger, doubts = self._guard.ledger, self._layout._doubts
+        doubts.start(driven=True)
+
+        @contextlib.contextmanager
+        def forward(module: nn.Module | None, index: int) -> Iterator[None]:
             if index == share.real:
                 before_padding.append(Buffers(self.modules if module is None else [module]))
+            made = len(ledger.calls)
+            yield
+            if doubts.watching:
+                for channel in {call.channel for call in ledger.calls[made:] if call.op.startswith("alltoall")}:
+                    doubts.note_all_to_all(ledger.members[channel])
 
         def after_backward() -> None:
             aliases.separate(without_grad)
             without_grad[:] = [param for param in without_grad if param.grad is None]
 
         if self.pipeline is None:
-            self._loop(fn, share, take, early, functools.partial(before_forward, None), after_backward)
+            self._loop(fn, share, take, early, forward, after_backward)
         else:
-            self._schedule(self.pipeline, fn, share, take, before_forward, after_backward)
+            self._schedule(self.pipeline, fn, share, take, forward, after_backward)
+        if doubts.watching:
+            doubts.used = set(ledger.members.values())
         for buffers in before_padding:
             buffers.restore()
 
@@ -122,7 +139,7 @@ class Passes:
         share: Share,
         take: Take,
         early: Reducer | None,
-        before_forward: Callable[[int], None],
+        forward: AroundForward,
         after_backward: Callable[[], None],
     ) -> None:
         ledger = self._guard.ledger
@@ -132,14 +149,14 @@ class Passes:
             last = index == len(share.microbatches) - 1
             for engine in self.engines:
                 engine.before_microbatch(last=last)
-            before_forward(index)
-            loss = take(fn(microbatch), index < share.real)
+            with forward(None, index):
+                loss = take(fn(microbatch), index < share.real)
             if loss is None:
                 continue
             with contextlib.ExitStack() as stack:
                 # If the model communicates on the reducer's group, ranks could interleave the two differently.
                 if last and early is not None and not ledger.used(early.group, since=calls_before):
-                    stack.enter_context(early.overlapping())
+                    stack.enter_context(early.overlapping(may_wait=len(ledger.calls) == calls_before))
                 loss.backward()
             del loss
             after_backward()
@@ -150,7 +167,7 @@ class Passes:
         fn: Callable[..., object],
         share: Share,
         take: Take,
-        before_forward: Callable[[nn.Module, int], None],
+        forward: AroundForward,
         after_backward: Callable[[], None],
     ) -> None:
         control, training = self._layout._control, torch.is_grad_enabled()
@@ -161,7 +178,7 @@ class Passes:
             inputs=inputs,
             signatures=[pipeline._signature(arguments) for arguments in inputs],
             loss=lambda output, index: take(fn(output, share.microbatches[index]), index < share.real),
-            before_forward=before_forward,
+            around_forward=forward,
             after_backward=after_backward,
             engines=self.engines,
             training=training,

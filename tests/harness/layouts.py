@@ -1,9 +1,10 @@
 """The parallel layouts that the tests run the model under. A new engine adds one entry to `LAYOUTS`."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.model import Block, Net, loss_of
-from harness.oracle import whole_weights
+from harness.oracle import sgd, whole_weights
 from truestep import Layout, Pipeline
 
 
@@ -31,6 +32,8 @@ class Setup:
     data_ranks: int = 1
     keywords: dict = field(default_factory=dict)
     read_weights: Callable | None = None
+    make_optimizer: Callable = sgd
+    around_step: Callable = contextlib.nullcontext
 
     def layout(self):
         return Layout(self.model, **self.keywords)
@@ -54,7 +57,13 @@ class Setup:
 
 def mesh_of(**sizes):
     """The names are on purpose not the usual ones: nothing may depend on them."""
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return _mesh(dist.group.WORLD, tuple(sizes.values()), tuple(sizes))
+
+
+@cache
+def _mesh(world, shape, names):
+    # Connecting a mesh's groups takes longer than a step.
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 
 def shard(net, mesh, **options):
@@ -86,6 +95,27 @@ def ddp(net, **options):
     return _over_the_world(DistributedDataParallel(net, **options), net)
 
 
+def composable_ddp(net):
+    from torch.distributed._composable import replicate
+
+    return _over_the_world(replicate(net), net)
+
+
+def fsdp_replicate(net):
+    from torch.distributed._composable.replicate_with_fsdp import replicate
+
+    return _over_the_world(replicate(net, mesh=mesh_of(a=dist.get_world_size())), net)
+
+
+def zero(net):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def make_optimizer(params):
+        return ZeroRedundancyOptimizer(params, torch.optim.SGD, **sgd(params).defaults)
+
+    return _over_the_world(DistributedDataParallel(net), net, make_optimizer=make_optimizer)
+
+
 def fsdp(net, **options):
     return _over_the_world(shard(net, mesh_of(a=dist.get_world_size()), **options), net)
 
@@ -112,6 +142,11 @@ def fsdp1(net, strategy=ShardingStrategy.FULL_SHARD, **options):
 
 def tp(net):
     return Setup(split_blocks(net, mesh_of(a=dist.get_world_size())), [net])
+
+
+def unwrapped_tp(net):
+    mesh = mesh_of(a=dist.get_world_size() // 2, b=2)
+    return Setup(split_blocks(net, mesh["b"]), [net], mesh["a"].get_local_rank(), mesh["a"].size(), {"data": mesh["a"]})
 
 
 def fsdp_tp(net):

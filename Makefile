@@ -50,6 +50,9 @@ test-torch-%:
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/clip.py $(ARGS)
 
+sweep: $(VENV)/.has-test
+	PYTHONPATH=tests $(BIN)/python tests/recovery/recovery_sweep.py
+
 # One mark for each extra, so that pip runs again only when the requirements change.
 $(VENV)/.has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -48,15 +48,19 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def exact_weights(step, *modules):
     """By name: the master where there is one, else the weight. A collective."""
-    masters = {name.split(":")[-1]: whole(master) for name, master in step.state_dict()["masters"].items()}
-    weights = {name: whole(param) for module in modules for name, param in module.named_parameters()}
+    masters = {name.split(":")[-1]: master for name, master in step.state_dict()["masters"].items()}
+    weights = {name: param for module in modules for name, param in module.named_parameters()}
     if "head.weight" in weights and "head.weight" not in masters and "embed.weight" in masters:
         masters["head.weight"] = masters["embed.weight"]  # A tied weight is saved under one of its names.
     for name in weights.keys() & masters.keys():
-        assert torch.equal(masters[name].to(weights[name].dtype), weights[name]), name
-    return {name: masters.get(name, weight) for name, weight in weights.items()}
+        assert torch.equal(local(masters[name]).to(weights[name].dtype), local(weights[name])), name
+    return {name: whole(masters.get(name, weight)) for name, weight in weights.items()}
 
 
 def error(found, wanted):

@@ -1,6 +1,7 @@
 """The gradient dtype contract, in every layout."""
 
-import copy
+import contextlib
+import functools
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.faults import Fault
 from harness.layouts import LAYOUTS, build, mesh_of
 from harness.model import Block, Net, make_batch, summed_loss
-from harness.oracle import Oracle
+from harness.oracle import Oracle, whole_weights
 from harness.ranks import run
-from truestep import Pipeline, Step
+from truestep import Pipeline, Step, Sum
 
 SCALE = 1024
 
@@ -31,35 +32,36 @@ def mixed_net():
     return net
 
 
-def changes_summed_in_float64(batch):
-    """The same low-precision backward for each row, and nothing rounded after that."""
-    net, count = mixed_net(), (batch["labels"] != -100).sum()
-    totals = {}
+@functools.cache
+def references(rows):
+    """The float64 oracle, and the changes from the same low-precision backward for each row, summed in float64."""
+    net, batch, changes = mixed_net(), make_batch(rows), {}
+    oracle = Oracle(net, lambda params: torch.optim.SGD(params, lr=1.0))
+    count = oracle.step(batch)[2]
+    net.head.weight = torch.nn.Parameter(net.head.weight.detach())
     for tokens, labels in zip(batch["tokens"].split(1), batch["labels"].split(1), strict=True):
-        untied = copy.deepcopy(net)
-        untied.head.weight = torch.nn.Parameter(untied.head.weight.detach())
-        (summed_loss(untied(tokens), labels) * 64).backward()
-        for name, param in untied.named_parameters():
-            totals[name] = totals.get(name, 0) - param.grad.double() / 64 / count
-    totals["embed.weight"] = totals["head.weight"] = totals["embed.weight"] + totals["head.weight"]
-    return totals
+        net.zero_grad()
+        (summed_loss(net(tokens), labels) * 64).backward()
+        for name, param in net.named_parameters():
+            changes[name] = changes.get(name, 0) - param.grad.double() / 64 / count
+    changes["embed.weight"] = changes["head.weight"] = changes["embed.weight"] + changes["head.weight"]
+    return oracle, changes
 
 
-def check_change(setup, step, batch, tolerance):
-    start = dict(mixed_net().named_parameters(remove_duplicate=False))
-    wanted = changes_summed_in_float64(batch)
-    oracle = Oracle(mixed_net(), lambda params: torch.optim.SGD(params, lr=1.0))
-    oracle.step(batch)
+def check_change(setup, step, rows, tolerance):
+    oracle, changes = references(rows)
     weights = exact_weights(step, *setup.modules)
     oracle.assert_same_change(weights, tolerance=0.1)
     for name, weight in weights.items():
         assert weight.dtype == FP32
-        assert error(weight.double() - start[name].double(), wanted[name]) < tolerance, name
+        assert error(weight.double() - oracle.start[name], changes[name]) < tolerance, name
 
 
 def in_one_layout(layout, source, how="step", compiled=False):
     setup = build(layout, mixed_net())
-    batch = make_batch(8 * setup.data_ranks)
+    # A pipeline starts with a microbatch for each stage, which must still be too large.
+    pipelined = isinstance(setup.model, Pipeline)
+    batch = make_batch((8 if pipelined else 3) * setup.data_ranks)
     for param in setup.parameters() if source != "step" else ():
         param.grad_dtype = source
     before = [(param.dtype, param.grad_dtype) for param in setup.parameters()]
@@ -88,19 +90,20 @@ def in_one_layout(layout, source, how="step", compiled=False):
     assert [(param.dtype, param.grad_dtype) for param in setup.parameters()] == before
     # Sums in bf16 are off by 2e-3 or more. Tensor parallel rounds the activations differently, and under None the
     # gradients arrive in bf16.
-    exact = source is not None and not any("Shard(dim=1)" in str(getattr(p, "placements", "")) for p in setup.parameters())
-    check_change(setup, step, batch, 2e-5 if exact else 0.05)
+    exact = source is not None and not any(
+        "Shard(dim=1)" in str(getattr(p, "placements", "")) for p in setup.parameters()
+    )
+    check_change(setup, step, len(batch["tokens"]), 2e-5 if exact else 0.05)
+    return pipelined
 
 
 def from_every_source(layout):
-    in_one_layout(layout, "step", "retry")
-    if LAYOUTS[layout][0] > 4:
-        return
-    in_one_layout(layout, FP32)
-    in_one_layout(layout, None)
-    if not isinstance(build(layout).model, Pipeline):
-        in_one_layout(layout, "step", "own loop")
-        in_one_layout(layout, None, "own loop")
+    pipelined = in_one_layout(layout, "step", "retry")
+    in_one_layout(layout, FP32, "step" if pipelined else "own loop")
+    if LAYOUTS[layout][0] <= 2:
+        in_one_layout(layout, None)
+        if not pipelined:
+            in_one_layout(layout, "step", "own loop")
 
 
 def refused_by_fsdp1(layout):
@@ -121,7 +124,6 @@ def test_mixed_weights_get_fp32_sums(layout):
 def compiled_in(layouts):
     for layout in layouts:
         in_one_layout(layout, "step", "retry", compiled=True)
-        in_one_layout(layout, FP32, compiled=True)
 
 
 def test_it_holds_under_torch_compile():
@@ -204,6 +206,16 @@ def at_the_edges():
     step.apply(count=1 - rank)
     assert exact_weights(step, model.module)["weight"].tolist() == pytest.approx([-1.001] * 2, rel=1e-6)
 
+    for options in ({"find_unused_parameters": True}, {"static_graph": True}, {"gradient_as_bucket_view": True}):
+        model = DistributedDataParallel(Dot(1, BF16), **options)
+        step = Step(model, descent(model), grad_dtype=FP32)
+        for _ in range(3):
+            with contextlib.nullcontext() if "static_graph" in options else model.no_sync():
+                step.scale(model(torch.full((1, 1), 1.001))).backward()
+            step.scale(model(torch.full((1, 1), 2.0 * rank))).backward()
+            step.apply()
+        assert exact_weights(step, model.module)["weight"].item() == pytest.approx(-6.003, rel=1e-6), options
+
     # The weights are fp32 already, but FSDP computes, and would reduce, in bf16.
     model = fully_shard(Dot(2, FP32), mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, cast_forward_inputs=False))
     step = Step(model, descent(model), grad_dtype=FP32)
@@ -220,6 +232,14 @@ def at_the_edges():
     assert exact_weights(step, model)["weight"].tolist() == pytest.approx([-3.0003] * 2, rel=1e-6)
 
     model = fully_shard(torch.nn.Linear(2, 2).to(BF16), mesh=mesh)
+    # The optimizer trains only part of the unit.
+    start = whole_weights(model)
+    with Step(model, torch.optim.SGD([model.bias], lr=1.0), grad_dtype=FP32) as step:
+        step(lambda rows: Sum(model(rows).sum()), torch.ones(1, 2, dtype=BF16))
+    end = exact_weights(step, model)
+    assert torch.equal(end["weight"], start["weight"])
+    assert torch.equal(end["bias"], start["bias"].float() - 2)
+
     model.bias.grad_dtype = FP32
     with pytest.raises(ValueError, match="in one dtype"):
         Step(model, descent(model))

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._composable_state import _get_module_state
+from torch.distributed._composable.contract import _get_registry
+from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._engines import c10d
@@ -23,12 +24,17 @@ from truestep._engines.base import Dtypes, Engine, Reduction, Wrapping, replaced
 def find(module: nn.Module) -> list[Engine]:
     if isinstance(module, DistributedDataParallel):
         return [Ddp(module, module)]
-    state: Any = _get_module_state(module)
-    if type(state).__module__ == "torch.distributed._composable.replicate":
+    # The replicate() that is built on FSDP2 registers under the same name, and has no state here.
+    state = "replicate" in (_get_registry(module) or ()) and replicate.state(module)  # type: ignore[attr-defined]
+    if state:
         if not state.has_initialized:
             state.lazy_init()
         return [Ddp(state._ddp, module, state)]
     return []
+
+
+def _is_sparse_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
 
 
 class Ddp(Engine):
@@ -76,6 +82,10 @@ class Ddp(Engine):
     def check(self, dtypes: Dtypes) -> None:
         if self._unsupported:
             raise ValueError(f"Step cannot drive DDP with {self._unsupported[0]}. Build DDP without it.")
+        if self.reduces_after_vote and any(map(_is_sparse_embedding, self._module.modules())):
+            raise ValueError(
+                "Step cannot hand a sparse gradient to DDP's communication hook. Remove the hook, or sparse=True."
+            )
         if self.reduces_after_vote and self._cannot_carry(dtypes):
             raise ValueError(
                 "DDP's communication hook is given buckets in the weights' dtype, so grad_dtype and reduce_dtype "
@@ -103,6 +113,13 @@ class Ddp(Engine):
             if self._ddp.will_sync_module_buffers():
                 self._ddp._sync_buffers()
             self._ddp.require_forward_param_sync = False
+            yield
+
+    @contextlib.contextmanager
+    def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
+        # A static graph's first backward reduces even when the reducer is not armed.
+        disarmed = {"_static_graph_delay_allreduce_enqueued": True} if self._cannot_carry(dtypes) else {}
+        with replaced(self._ddp, **disarmed):
             yield
 
     def before_own_backward(self, dtypes: Dtypes) -> None:

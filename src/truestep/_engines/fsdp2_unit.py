@@ -42,8 +42,8 @@ class Unit:
         return [param for param in self.group.fsdp_params if param.sharded_param.requires_grad]
 
     def grad_dtype(self, dtypes: Dtypes) -> torch.dtype | None:
-        """The dtype asked for in place of the weights' own, if any."""
-        if not dtypes.grads:
+        """The dtype asked for in place of the one that FSDP would use, if any."""
+        if not dtypes.grads and dtypes.asked is None:
             return None
         params = [param.sharded_param for param in self.trainable()]
         # All ranks must send one dtype, so what arrives is kept in one that holds whatever may arrive.
@@ -53,7 +53,7 @@ class Unit:
                 f"FSDP reduces the parameters of one {type(self.group.modules[0]).__name__} in one dtype, but their "
                 f"grad_dtypes are {sorted(map(str, wanted))}. Give them one, or call fully_shard on each apart."
             )
-        return wanted.pop() if any(id(param) in dtypes.grads for param in params) else None
+        return wanted.pop() if any(dtypes.asked or id(param) in dtypes.grads for param in params) else None
 
     def narrows(self, dtypes: Dtypes) -> bool:
         """Whether the wire is narrower than the gradients, which FSDP would then also sum in."""
@@ -104,7 +104,10 @@ class Unit:
                 self._set_unsharded_grad_dtype(None)
 
     def _reduce_settings(self, dtypes: Dtypes, dtype: torch.dtype | None) -> dict[str, Any]:
-        settings: dict[str, Any] = {} if dtype is None else {"_orig_dtype": dtype, "_reduce_dtype": dtype}
+        settings: dict[str, Any] = {}
+        if dtype is not None:
+            policy = self.group.mp_policy.reduce_dtype
+            settings = {"_orig_dtype": dtype, "_reduce_dtype": torch.promote_types(dtype, policy or dtype)}
         if self.narrows(dtypes):
             assert dtypes.wire is not None
             factor, shards = self.group.gradient_divide_factor, self.without_replicas.shard_mesh_size

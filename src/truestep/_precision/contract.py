@@ -32,7 +32,8 @@ def expected(param: torch.Tensor, asked: torch.dtype | None) -> torch.dtype | No
 
 
 def dtypes_of(params: Sequence[torch.Tensor], grad_dtype: torch.dtype | None, wire: torch.dtype | None) -> Dtypes:
-    return Dtypes({id(p): dtype for p in params if (dtype := expected(p, grad_dtype)) != p.dtype}, wire)
+    grads = {id(p): dtype for p in params if (dtype := expected(p, grad_dtype)) != p.dtype}
+    return Dtypes(grads, wire, grad_dtype)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,11 @@ from truestep._engines.base import Dtypes
 from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
 from truestep._layout.sync import Mode, Sync
+from truestep._norm.sums import LocalGradients
 from truestep._precision import contract, fold
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
-from truestep._step.totals import LocalGradients, Totals
+from truestep._step.totals import Totals
 
 
 def optimizers_of(optimizer: Any) -> list[torch.optim.Optimizer]:
@@ -44,6 +45,8 @@ class Trained:
         self.masters = [Masters.acquire(inner, grad_dtype) for inner in list(map(innermost, self.optimizers))]
         self.indices: tuple[int, ...] = ()
         self.params: list[torch.Tensor] = []
+        self._bound: list[torch.Tensor] = []
+        self._in_units = [h.param for h in self._holdings if h.wrapping and h.wrapping.engine.communicates_in_backward]
         self.dtypes = Dtypes()
         self._syncs: dict[object, Sync] = {}
         self._places: list[tuple[torch.dtype, torch.device, tuple[int, ...]]] = []
@@ -71,7 +74,9 @@ class Trained:
             twice = next(self._holdings[i].names[0] for i in indices if indices.count(i) > 1)
             raise ValueError(f"'{twice}' is in the optimizers twice, and would be stepped twice. List it once.")
         params = [self._holdings[i].param for i in indices]
-        dtypes = contract.dtypes_of(params, self._grad_dtype, self._reduce_dtype)
+        # FSDP reduces a unit in one dtype, with any parameters in it that this step does not train.
+        self._bound = list({id(p): p for p in (*params, *self._in_units) if p.requires_grad}.values())
+        dtypes = contract.dtypes_of(self._bound, self._grad_dtype, self._reduce_dtype)
         for engine in self._engines:
             engine.check(dtypes)
         places = [(param.dtype, param.device, param.stride()) for param in params]
@@ -97,7 +102,12 @@ class Trained:
         self._unverified = False
 
     def computes_in_fp16(self) -> bool:
-        dtypes = {self._reduce_dtype, self._grad_dtype, *(dtype for dtype, *_ in self._places), *self.dtypes.grads.values()}
+        dtypes = {
+            self._reduce_dtype,
+            self._grad_dtype,
+            *(dtype for dtype, *_ in self._places),
+            *self.dtypes.grads.values(),
+        }
         return torch.float16 in dtypes or any(engine.computes_in_fp16() for engine in self._engines)
 
     def sync(self, mode: Mode) -> Sync:
@@ -110,7 +120,7 @@ class Trained:
     def enforce_dtypes(self) -> None:
         """Until `release`."""
         if self.dtypes.grads or self._grad_dtype:
-            self._contract.enter_context(contract.enforced(self.params, self.dtypes))
+            self._contract.enter_context(contract.enforced(self._bound, self.dtypes))
 
     def release(self) -> None:
         self._contract.close()
@@ -173,9 +183,8 @@ class Trained:
             final.indices = tuple(indices)
             yield final
 
-    def step(self, gradients: LocalGradients | None = None) -> None:
+    def step(self, gradients: LocalGradients) -> None:
         """Step every optimizer on the gradients times their factors. Call it inside `as_in_one_process`."""
-        gradients = gradients or LocalGradients()
         standings = self._layout._census.standings
         pending = {
             id(self._holdings[index].param): fold.Pending(tensor, factor, standings[index].copied is not None)

@@ -18,7 +18,7 @@ class LossScale:
         backoff: The factor after an overflow.
         interval: See `growth`.
         hysteresis: The overflows needed, since the scale last grew, before it backs off.
-        floor: The scale never backs off below this.
+        floor: The scale never backs off below this. By default 1, or the first scale if that is less.
 
     >>> step = Step(model, optimizer, loss_scale=LossScale(1024, interval=1))
     >>> [step(loss_fn, batch).loss_scale for _ in range(2)]
@@ -71,9 +71,9 @@ class LossScale:
         return {"scale": self.scale, "quiet": self._quiet, "overflows": self._overflows} if self._is_dynamic else {}
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        if self._is_dynamic:
-            self.scale, self._quiet, self._overflows = (
-                float(state["scale"]),
-                int(state["quiet"]),
-                int(state["overflows"]),
-            )
+        if not self._is_dynamic:
+            return
+        scale, quiet, overflows = float(state["scale"]), int(state["quiet"]), int(state["overflows"])
+        if not 0 < scale < math.inf:
+            raise ValueError(f"This Step's state is damaged: its loss scale is {scale}.")
+        self.scale, self._quiet, self._overflows = max(scale, self._floor), quiet, overflows

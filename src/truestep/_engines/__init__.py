@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep._engines import c10d, ddp, fsdp1, fsdp2
+from truestep._engines import c10d, ddp, deepspeed, fsdp1, fsdp2
 from truestep._engines.base import Engine
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep the module that they wrap.
@@ -21,7 +21,7 @@ def find_engines(model: nn.Module) -> list[Engine]:
         return []
     modules = list(model.modules())
     engines = [engine for module in modules for engine in ddp.find(module)]
-    return engines + fsdp1.find(modules) + fsdp2.find(modules)
+    return engines + fsdp1.find(modules) + fsdp2.find(modules) + deepspeed.find(modules)
 
 
 def reset_unlisted(models: Sequence[nn.Module]) -> None:
@@ -34,7 +34,8 @@ def unwrapped_parameters(module: nn.Module, prefix: str = "") -> list[tuple[str,
     found = [(prefix + name, param) for name, param in module._parameters.items() if param is not None]
     for name, child in module._modules.items():
         if child is not None:
-            wraps = name in _WRAPPED or (name == "module" and isinstance(module, DistributedDataParallel))
+            is_wrapper = isinstance(module, DistributedDataParallel) or deepspeed.is_engine(module)
+            wraps = name in _WRAPPED or (name == "module" and is_wrapper)
             found += unwrapped_parameters(child, prefix if wraps else f"{prefix}{name}.")
     return found
 

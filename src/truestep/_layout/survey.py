@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from truestep._engines import c10d, dtensor, find_engines, fsdp1, unwrapped_parameters
+from truestep._engines import c10d, deepspeed, dtensor, find_engines, fsdp1, unwrapped_parameters
 from truestep._engines.base import Engine, Wrapping
 from truestep._engines.c10d import Group, Ranks
 from truestep._engines.control import Control
@@ -104,6 +104,7 @@ class Survey:
 
     def _add(self, holdings: Iterable[Holding]) -> None:
         self.holdings = list(holdings)
+        deepspeed.refuse_bare(holding.param for holding in self.holdings if holding.wrapping is None)
         for holding in self.holdings:
             name, param = holding.names[0], holding.param
             if nn.parameter.is_lazy(param):

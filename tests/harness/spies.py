@@ -19,8 +19,10 @@ def collectives():
 
     Control._all_reduce = counted
     try:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with torch.autograd.profiler.profile() as profile:
             yield counts
     finally:
         Control._all_reduce = all_reduce
-    counts.update(event.name.removeprefix("c10d::") for event in profile.events() if event.name.startswith("c10d::"))
+    # The raw events, since building torch's tree of them takes longer than the step.
+    names = (event.name() for event in profile.kineto_results.events())
+    counts.update(name.removeprefix("c10d::") for name in names if name.startswith("c10d::"))

@@ -1,0 +1,110 @@
+"""One optimizer step in each framework, stock and with truestep, on two CPU ranks against one float64 process.
+
+A figure is the relative L2 error of the change in all weights. A rank's batch has 4 rows, and a window 2 batches.
+The stock loops take the model's own mean loss. Frameworks that are not installed are left out.
+"""
+
+import argparse
+import contextlib
+import copy
+import gc
+import importlib.util
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from _timing import print_table, stay_on_loopback
+from frameworks_loops import LOOPS, RANKS, ROWS, WINDOW, collate
+from torch.nn.functional import cross_entropy
+
+FULL = RANKS * ROWS * WINDOW
+UNEVEN = [2 + row * row % 3 + 12 * (row // ROWS == 1) for row in range(FULL)]
+# name: (model, the length of each row, fault)
+CASES = {
+    "uneven tokens, Llama": ("llama", UNEVEN, None),
+    "uneven tokens, GPT-2": ("gpt2", UNEVEN, None),
+    "last window half full": ("llama", [8] * (FULL // 2), None),
+    "NaN gradient on one rank": ("llama", [8] * FULL, "nan"),
+    "out of memory above 2 rows": ("llama", [8] * FULL, "memory"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=sorted({package for package, _ in LOOPS.values()}), help="one framework")
+    only = parser.parse_args().only
+    names = [name for name, (of, _) in LOOPS.items() if only in (None, of) and importlib.util.find_spec(of)]
+    stay_on_loopback()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(on_rank, (folder, names), RANKS)
+        print_table("Error of one step", ["", *CASES], json.loads(Path(folder, "table.json").read_text()))
+
+
+def on_rank(rank, folder, names):
+    dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=RANKS)
+    table = measure(folder, names)
+    if rank == 0:
+        Path(folder, "table.json").write_text(json.dumps(table))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def measure(folder, names):
+    rank, size = str(dist.get_rank()), str(RANKS)
+    os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+    torch.set_num_threads(1)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        return [[name, *(outcome(LOOPS[name][1], folder, *case) for case in CASES.values())] for name in names]
+
+
+def outcome(loop, folder, kind, lengths, fault):
+    model = make_model(kind)
+    rows = [torch.randint(1, 32, (length,)) for length in lengths]
+    start, wanted = flat(model.parameters()), -gradient(model, rows)
+    model.lm_head.register_forward_hook(lambda module, inputs, output: strike(fault, output))
+    gc.freeze()  # The frameworks collect garbage, which is slow with all that they import.
+    try:
+        loop(model, torch.optim.SGD(model.parameters(), lr=1.0), rows, folder)
+    except torch.OutOfMemoryError:
+        return "raises"
+    change = flat(model.parameters()) - start
+    if not change.isfinite().all():
+        return "NaN weights"
+    if not change.any():
+        return "skipped" if fault == "nan" else "no step"
+    return f"{(change - wanted).norm() / wanted.norm():.2g}"
+
+
+def strike(fault, logits):
+    if fault == "memory" and len(logits) > 2:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    if fault == "nan" and dist.get_rank() == 1:
+        logits.register_hook(lambda grad: grad * torch.nan)
+
+
+def make_model(kind):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"max_position_embeddings": 16, "bos_token_id": 1, "eos_token_id": 1}
+    own = {"intermediate_size": 32} if kind == "llama" else {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes, **own))
+
+
+def gradient(model, rows):
+    model, batch = copy.deepcopy(model).double(), collate(rows)
+    logits = model(batch["input_ids"]).logits
+    cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()).backward()
+    return flat(param.grad for param in model.parameters())
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""Lightning: a precision plugin with truestep's norm, clip and skip."""
+
+# ruff: noqa: E402 (the check for the framework comes before its import)
+
+from __future__ import annotations
+
+from truestep._engines.frameworks import require_installed, require_known
+
+require_installed("lightning", "lightning")
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, strategies
+from lightning.pytorch.plugins.precision import FSDPPrecision
+from torch import nn
+
+from truestep import _kernels
+from truestep._engines import dtensor
+from truestep._engines.lightning import before_optimizer_step
+from truestep._errors import StepError
+from truestep._layout import aliases
+from truestep._layout.layout import Layout
+from truestep._norm.clip import clip_grad_norm_, grad_norm
+from truestep._step.hosts import Borrowed
+from truestep.policies._base import whole_number
+
+__all__ = ["TruestepPrecision"]
+
+_logger = logging.getLogger("truestep")
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+# FSDPStrategy takes no other kind of plugin, and the other strategies take any.
+class TruestepPrecision(FSDPPrecision):
+    """Clips by the whole model's norm under any sharding, skips non-finite steps on all ranks, and logs `grad_norm`.
+
+    It takes the place of the Trainer's `precision=`. The loss is weighted as Lightning weighs it; to weigh every
+    token alike and to recover from running out of memory, use `Step` under manual optimization.
+
+    Args:
+        precision: As for the Trainer.
+        scaler: For "16-mixed", a `GradScaler` with settings of your own.
+        layout: `layout(model)` returns the `Layout`, where one needs keywords.
+        max_skips: More skipped steps than this in a row raise `StepError`.
+
+    >>> import lightning
+    >>> from truestep.integrations.lightning import TruestepPrecision
+    >>> trainer = lightning.Trainer(plugins=TruestepPrecision("bf16-mixed"), gradient_clip_val=1.0, logger=False)
+    >>> trainer.precision
+    'bf16-mixed'
+    """
+
+    def __init__(
+        self,
+        precision: Literal["32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"] = "32-true",
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        layout: Callable[[nn.Module], Layout] = Layout,
+        max_skips: int = 50,
+    ) -> None:
+        require_known("lightning", FSDPPrecision, ["_after_closure"])
+        if scaler is not None and precision != "16-mixed":
+            raise ValueError(f"Only '16-mixed' uses a scaler, not {precision!r}.")
+        # For "16-mixed" it would make a scaler for CUDA. Nothing else that it sets tells the two mixed modes apart.
+        super().__init__("bf16-mixed" if precision == "16-mixed" else precision)
+        self.precision = precision
+        if precision == "16-mixed" and scaler is None:
+            scaler = torch.amp.GradScaler("cuda" if torch.cuda.is_available() else "cpu")
+        self.scaler = scaler if scaler and scaler.is_enabled() else None  # type: ignore[assignment]
+        self._make_layout, self._max_skips = layout, whole_number(max_skips, "max_skips", 0)
+        self._device_type = "cpu"
+        self._model: nn.Module | None = None
+        self._layout: Layout | None = None
+        self._scale, self._skips = 1.0, 0
+        # Since the last backward: the optimizers whose gradients are unscaled, each with its norm once that is known.
+        self._norms: dict[int, torch.Tensor | None] = {}
+
+    def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
+        strategy = next(each for each in model.modules() if isinstance(each, LightningModule)).trainer.strategy
+        if isinstance(strategy, strategies.DeepSpeedStrategy | strategies.XLAStrategy):
+            raise ValueError(
+                f"{type(strategy).__name__} needs its own precision plugin. Use TruestepPrecision with DDPStrategy, "
+                "FSDPStrategy or ModelParallelStrategy."
+            )
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+            raise TypeError("LBFGS evaluates the loss itself, so its step cannot be skipped. Remove TruestepPrecision.")
+        self._model, self._layout, self._device_type = model, None, strategy.root_device.type
+        return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        self._model = self._layout = None  # A Trainer that spawns its ranks is pickled, and process groups cannot be.
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision in _AUTOCAST:
+            return torch.autocast(self._device_type, _AUTOCAST[self.precision], cache_enabled=False)
+        return super().forward_context()
+
+    def convert_input(self, data: Any) -> Any:
+        return super().convert_input(data) if self.precision in ("bf16-true", "16-true") else data
+
+    def pre_backward(self, tensor: torch.Tensor, module: LightningModule) -> torch.Tensor:  # type: ignore[override]
+        self._norms.clear()
+        # One optimizer's step may change the scale before another has unscaled its gradients.
+        self._scale = 1.0 if self.scaler is None else self.scaler.get_scale()
+        return super().pre_backward(tensor, module)
+
+    def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
+        params, layout = self._unscaled(optimizer)
+        self._norms[_key(optimizer)] = clip_grad_norm_(params, clip_val, layout=layout)
+
+    def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
+        self._norm(optimizer)  # Clamping would hide an infinity.
+        for grad in _local_grads(self._unscaled(optimizer)[0]):
+            grad.clamp_(-clip_val, clip_val)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        result = closure()
+        self._unscaled(optimizer)
+        before_optimizer_step(self, model, optimizer)
+        norm = self._norm(optimizer).item()
+        self._norms[_key(optimizer)] = None
+        optimizers = model.trainer.optimizers
+        name = "grad_norm" if len(optimizers) == 1 else f"grad_norm/{optimizers.index(optimizer)}"
+        model.log(name, norm, on_step=True, on_epoch=False, batch_size=1)
+        if self.scaler is not None:
+            Borrowed(self.scaler)._update(overflow=not math.isfinite(norm))
+        if not math.isfinite(norm):
+            self._skip(model)
+            return result
+        self._skips = 0
+        return optimizer.step(closure=lambda: result, **kwargs)
+
+    def _unscaled(self, optimizer: Any) -> tuple[list[torch.Tensor], Layout]:
+        """The optimizer's parameters, their gradients complete and free of the loss scale. A collective."""
+        if self._layout is None:
+            assert self._model is not None
+            self._layout = self._make_layout(self._model)
+        params = [param for param in self.main_params(optimizer) if param.requires_grad]
+        if not self._norms and self._make_layout is not Layout:
+            self._layout.sync_grads()
+        if _key(optimizer) not in self._norms:
+            self._norms[_key(optimizer)] = None
+            if self._scale != 1:
+                aliases.separate_if_needed(params)
+                _kernels.scale_(_local_grads(params), 1 / self._scale)
+        return params, self._layout
+
+    def _norm(self, optimizer: Any) -> torch.Tensor:
+        params, layout = self._unscaled(optimizer)
+        if (norm := self._norms[_key(optimizer)]) is None:
+            norm = self._norms[_key(optimizer)] = grad_norm(params, layout=layout)
+        return norm
+
+    def _skip(self, model: LightningModule) -> None:
+        self._skips += 1
+        if model.trainer.is_global_zero:
+            _logger.warning("Skipped step %d: non-finite gradient.", model.global_step)
+        if self._skips > self._max_skips:
+            raise StepError(
+                f"{self._skips} steps in a row were skipped for non-finite gradients. The weights are those of the "
+                "last applied step. Check the data and the learning rate, or raise max_skips."
+            )
+
+
+def _key(optimizer: Any) -> int:
+    """The same for an optimizer and Lightning's wrapper of it."""
+    return id(optimizer.param_groups)
+
+
+def _local_grads(params: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [grad for grad in map(dtensor.local_grad, params) if grad is not None]

@@ -126,7 +126,7 @@ def in_an_evaluation():
             results = trial.step.evaluate(measure, trial.setup.share(batch))
         total, count = trial.oracle.loss(trial.oracle.model, batch)
         assert strike.fired == dist.get_rank()
-        assert (results["loss"], results["counted"]) == pytest.approx(((total / count).item(), count), rel=1e-12)
+        assert (results["loss"], results["counted"]) == pytest.approx(((total / count).item(), count.item()), rel=1e-12)
         assert trial.step.state_dict()["evaluation_microbatch"]["size"] == 2
         assert trial.follow(rows=4, size=None).microbatch == 4
         trial.check_weights()

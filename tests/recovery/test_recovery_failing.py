@@ -108,11 +108,12 @@ def a_healthy_step():
         trial = Trial(layouts.fsdp, microbatch=microbatch)
         trial.follow()
         trial.start_at(2)
-        with collectives() as counts:
+        control = trial.step.layout._control
+        with collectives() as counts, mock.patch.object(control, "maximum", wraps=control.maximum) as exchanges:
             trial.take()
+        assert counts["control"] <= 3, [call.args[0] for call in exchanges.call_args_list]
         counted.append(counts)
     assert counted[0] == counted[1]
-    assert counted[0]["control"] <= 3
 
 
 def logging_once():
@@ -132,13 +133,12 @@ def logging_once():
 
 
 def going_on():
+    logging_once()
     two_steps()
     in_the_optimizer_or_the_users_split()
-    a_healthy_step()
-    logging_once()
 
 
-@pytest.mark.parametrize("check", [other_exceptions, going_on])
+@pytest.mark.parametrize("check", [a_healthy_step, other_exceptions, going_on])
 def test_the_job_can_go_on(check):
     run(2, check)
 
@@ -226,3 +226,16 @@ def test_interpreters_exit_cleanly_without_close(tmp_path):
     for process, (output, errors) in zip(ranks, ends, strict=True):
         assert (process.returncode, output.split()[-1:]) == (0, ["1"]), errors
         assert "Traceback" not in errors
+
+
+def with_fake_ranks():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    with pytest.raises(StepError, match="fake process group"):
+        Trial(layouts.unwrapped)
+
+
+def test_a_fake_process_group_is_refused():
+    run(1, with_fake_ranks)

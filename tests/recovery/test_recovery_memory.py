@@ -89,10 +89,8 @@ def test_a_failure_that_the_caller_is_handling_is_not_the_steps():
 @pytest.mark.parametrize(
     "kind",
     [
-        *(
-            getattr(torch.optim, name)
-            for name in ["SGD", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta", "Rprop", "ASGD", "Muon"]
-        ),
+        *(torch.optim.SGD, torch.optim.AdamW, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam),
+        *(torch.optim.Adadelta, torch.optim.Rprop, torch.optim.ASGD, torch.optim.Muon),
         partial(torch.optim.SGD, momentum=0.9),
         partial(torch.optim.Adam, amsgrad=True),
         partial(torch.optim.RMSprop, momentum=0.9, centered=True),

@@ -68,6 +68,7 @@ class Control:
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"truestep/{zlib.crc32(repr(self.ranks).encode())}/{restart}/{_connections[self.ranks]}"
         self.store: dist.Store = dist.PrefixStore(prefix, c10d.world_store())
+        _require_real_ranks()
         self._backend: Any = dist.ProcessGroupGloo(self.store, self.index, self.size, self.timeout)
         (nonce,) = self.maximum("connecting", [secrets.randbits(62)])
         self.store = dist.PrefixStore(str(nonce), self.store)
@@ -212,6 +213,14 @@ class Control:
         except RuntimeError as error:
             raise self.give_up(self.verdict or self.diagnose(error, self.store), self.store) from error
         return tensor
+
+
+def _require_real_ranks() -> None:
+    if dist.get_backend() == "fake":
+        raise StepError(
+            "truestep needs answers from the other ranks, and torch's fake process group has none. Run real ranks "
+            "(gloo needs no GPU), or one process without a process group."
+        )
 
 
 def _answers(store: dist.Store) -> bool:

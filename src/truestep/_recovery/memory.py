@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import re
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
@@ -43,9 +44,13 @@ def is_out_of_memory(error: BaseException, ignoring: BaseException | None = None
 
 
 def let_go(error: BaseException) -> None:
-    """Free the activations that the error's traceback refers to. The traceback can still be printed."""
+    """Free the activations that the error's traceback refers to. Where it was raised can still be printed."""
     for link in _chain(error):
         traceback.clear_frames(link.__traceback__)
+        if sys.version_info >= (3, 11) and link.__traceback__ is not None:
+            # A cleared frame still has its function, and the closure of a module's call has the module's inputs.
+            link.add_note("Raised at (most recent call last):\n" + "".join(traceback.format_tb(link.__traceback__)))
+            link.__traceback__ = None
 
 
 def collect() -> None:

@@ -120,7 +120,8 @@ class Watcher:
     def _look(self, attempt: Attempt, probe: bool) -> None:
         control = self._control
         if attempt.answered.is_set():
-            self._check_verdict()
+            if control.verdict is None:  # torch logs a stack trace for every call on a store that is gone.
+                self._check_verdict()
         elif self._store.check([attempt.key("alarm")]):
             self._answer(attempt, json.loads(self._store.get(attempt.key("alarm"))))
         elif probe and not attempt.stopped:

@@ -17,7 +17,7 @@ import torch
 from kernel_cases import FLOATS, forms, random
 
 from truestep import _kernels
-from truestep._kernels import _cpu, scale_, squares
+from truestep._kernels import Pinned, _cpu, any_wide, scale_, squares, surely_apart
 from truestep._kernels._cpu import _compile, _driver, _table, _threads
 
 CPU = torch.device("cpu")
@@ -216,3 +216,26 @@ def test_ranks_share_one_cache_for_a_read_only_install_on_a_baseline_cpu(tmp_pat
     assert [report["squares"] for report in [*racing, later]] == [squares(tensors, CPU).tolist()] * 3
     assert sum(report["compiled"] for report in racing) > 0
     assert later["compiled"] == 0
+
+
+def test_tells_overlap_from_neighbours():
+    flat = torch.ones(12)
+    assert surely_apart([flat[6:], flat[:6], flat[3:3], torch.ones(0), torch.ones(2).bfloat16()])
+    assert not surely_apart([flat[5:], flat[:6]])
+    assert not surely_apart([flat, torch.ones(3), flat[4:5].view(torch.bfloat16)])
+    assert not surely_apart([flat[::2], flat[1::2]])  # They are apart, but the table cannot tell.
+
+
+def test_finds_float64_in_and_outside_the_table():
+    narrow = [torch.ones(2), torch.ones(4)[::2], torch.ones(2, dtype=torch.complex64)]
+    assert not any_wide(narrow)
+    for wide in (torch.ones(2).double(), torch.ones(4).double()[::2], torch.ones(2, dtype=torch.complex128)):
+        assert any_wide([*narrow, wide])
+
+
+def test_pinned_tensors_are_described_once(monkeypatch):
+    calls = []
+    monkeypatch.setattr(_driver, "describe", lambda tensors: calls.append(tensors) or _table.describe(tensors))
+    tensors = Pinned([torch.ones(3), torch.ones(4)[::2]])
+    scale_(tensors, 2.0)
+    assert (squares(tensors, CPU).tolist(), len(calls)) == ([12, 8], 1)

@@ -55,7 +55,7 @@ def scale_(tensors: Sequence[Tensor], factor: float | Sequence[float] | Tensor) 
     known = factor.tolist() if isinstance(factor, Tensor) else factor
     if not isinstance(known, Sequence):
         if known != 1:
-            _scale_known_(tensors, [float(known)] * len(tensors))
+            _scale_known_(tensors, float(known))
     elif len(known) != len(tensors):
         raise ValueError(f"expected one factor or {len(tensors)}, got {len(known)}")
     elif 1.0 in known:
@@ -63,6 +63,19 @@ def scale_(tensors: Sequence[Tensor], factor: float | Sequence[float] | Tensor) 
         _scale_known_([tensors[index] for index in changing], [known[index] for index in changing])
     else:
         _scale_known_(tensors, known)
+
+
+def any_wide(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether any tensor holds float64 numbers, real or complex."""
+    cpu = _cpu_driver(tensors)
+    found, left = cpu.has_float64(tensors) if cpu else (False, range(len(tensors)))
+    return found or any(tensors[index].dtype in _WIDE_DTYPES for index in left)
+
+
+def surely_apart(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether no two tensors overlap, where that is quick to find out. True is certain."""
+    cpu = _cpu_driver(tensors)
+    return bool(cpu and cpu.are_apart(tensors))
 
 
 def _fold(tensors: Sequence[Tensor], fold: Fold, device: torch.device) -> Tensor:
@@ -76,9 +89,13 @@ def _fold(tensors: Sequence[Tensor], fold: Fold, device: torch.device) -> Tensor
     return _place(results, parts + _run_plain(tensors, left, lambda batch: _plain.fold(batch, fold)))
 
 
-def _scale_known_(tensors: Sequence[Tensor], factors: Sequence[float]) -> None:
+def _scale_known_(tensors: Sequence[Tensor], factor: float | Sequence[float]) -> None:
     cpu = _cpu_driver(tensors)
-    launches, left = _gpu.assign(tensors, cpu.scale_(tensors, factors) if cpu else range(len(tensors)), None)
+    left = cpu.scale_(tensors, factor) if cpu else range(len(tensors))
+    if not left:
+        return
+    factors = factor if isinstance(factor, Sequence) else [factor] * len(tensors)
+    launches, left = _gpu.assign(tensors, left, None)
     for gpu, indices in launches:
         group = [tensors[index] for index in indices]
         gpu.scale_(group, upload([factors[index] for index in indices], torch.float64, group[0].device))

@@ -10,6 +10,7 @@ import torch
 from truestep import _kernels
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
+from truestep._norm import kept
 from truestep._norm.measure import Measured, local_grads, measure
 from truestep._norm.scope import Parameters
 
@@ -35,7 +36,8 @@ def grad_norm(parameters: Parameters, norm_type: float = 2.0, *, layout: Layout 
     >>> grad_norm(weight)
     tensor(5.)
     """
-    return _result(measure(parameters, norm_type, layout, lambda: None))
+    take = kept.measure if kept.applies(parameters) else measure
+    return _result(take(parameters, norm_type, layout, lambda: None))
 
 
 def clip_grad_norm_(
@@ -57,13 +59,15 @@ def clip_grad_norm_(
     >>> clip_grad_norm_(weight, 1.0), weight.grad
     (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    measured = measure(parameters, norm_type, layout, lambda: checked_limit(max_norm, "max_norm"))
+    take = kept.measure if kept.applies(parameters) else measure
+    measured = take(parameters, norm_type, layout, lambda: checked_limit(max_norm, "max_norm"))
     norm, grads, limit = measured.norm, measured.grads, float(max_norm)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"The total norm of order {float(norm_type)} for gradients from `parameters` is non-finite, so it cannot "
             "be clipped. The gradients are unchanged. Pass error_if_nonfinite=False to get the norm back instead."
         )
+    kept.forgo_clipping(parameters)
     factor: float | torch.Tensor
     if norm.is_cpu:
         factor = clip_factor(norm.item(), limit)
@@ -71,7 +75,7 @@ def clip_grad_norm_(
             return _result(measured)
     else:
         factor = torch.where(norm.isfinite(), (limit / (norm + EPSILON)).clamp(max=1), 1)
-    if aliases.start_together(grads):
+    if not _kernels.surely_apart(grads) and aliases.start_together(grads):
         aliases.separate(measured.params)
         grads = [grad for grad in local_grads(measured.params) if grad is not None]
     _kernels.scale_(grads, factor)

@@ -9,16 +9,24 @@ from typing import NamedTuple
 import torch
 
 from truestep import _kernels
-from truestep._engines import c10d, dtensor
+from truestep._engines import deepspeed, dtensor
 from truestep._engines.c10d import CPU
-from truestep._engines.control import control_of
 from truestep._errors import StepError
 from truestep._layout.copies import Copies
 from truestep._layout.layout import Layout
-from truestep._norm.scope import Listed, Parameters, indices_in, listed, memory_of, require_layout, resolve
+from truestep._norm.scope import (
+    Listed,
+    Parameters,
+    indices_in,
+    listed,
+    memory_of,
+    require_layout,
+    resolve,
+    world_control,
+    world_size,
+)
 
 _TOPIC = "taking the gradient norm"
-_WIDE = (torch.float64, torch.complex128)
 # On an accelerator, so many calls wait for the device while some copies have had only zero gradients.
 _PATIENT_CALLS = 8
 
@@ -45,11 +53,15 @@ def local_grads(params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     ]
 
 
+def _present(grads: list[torch.Tensor | None]) -> _kernels.Pinned:
+    return _kernels.Pinned([grad for grad in grads if grad is not None])
+
+
 def measure(
     parameters: Parameters, norm_type: float, layout: Layout | None, validate: Callable[[], object]
 ) -> Measured:
     """`validate` raises on bad arguments. Its error, like any in listing the parameters, is raised on every rank."""
-    ranks = layout._control.ranks if isinstance(layout, Layout) else c10d.world_ranks()
+    alone = (layout._control.size if isinstance(layout, Layout) else world_size()) == 1
     given, indices, error = Listed([], []), tuple[int, ...](), None
     p = 2.0
     try:
@@ -57,13 +69,14 @@ def measure(
         validate()
         require_layout(layout)
         given = listed(parameters)
+        deepspeed.refuse_bare(given.params)
         if layout is not None:
             indices = indices_in(layout, given.params)
     except Exception as caught:
-        if len(ranks) == 1:
+        if alone:
             raise
         given, error = Listed([], []), caught
-    if len(ranks) == 1:
+    if alone:
         return _alone(given.params, p)
     if isinstance(layout, Layout):
         return _Call(layout._copies, given.params, indices, p, flag=error is not None).finish(error, layout._advice)
@@ -71,15 +84,15 @@ def measure(
 
 
 def _alone(params: list[torch.Tensor], p: float) -> Measured:
-    grads = [grad for grad in local_grads(params) if grad is not None]
+    grads = _present(local_grads(params))
     device = CPU if not grads or grads[0].device.type == "mps" else grads[0].device
     norm = _kernels.squares(grads, device).sum().sqrt() if p == 2 else combine(_kernels.norms(grads, p, device), p)
-    return Measured(norm, params, grads, any(dtype in _WIDE for dtype in {grad.dtype for grad in grads}))
+    return Measured(norm, params, grads, _kernels.any_wide(grads))
 
 
 def _without_layout(given: Listed, p: float, error: Exception | None) -> Measured:
     """Use the layout that was inferred for these parameters before, if every rank recalls the same one."""
-    control = control_of(c10d.world_ranks())
+    control = world_control()
     memory = memory_of(control)
     # Whether they do rides in the norm's own collective, unless reading that would mean waiting for a device.
     if memory.latest is not None and not memory.on_accelerator:
@@ -100,7 +113,7 @@ class _Call:
     def __init__(self, copies: Copies, params: list[torch.Tensor], indices: tuple[int, ...], p: float, flag: int):
         self._copies, self._params, self._p = copies, params, p
         found = local_grads(params)
-        self._grads = [grad for grad in found if grad is not None]
+        self._grads = _present(found)
         if len(self._grads) < len(found):
             indices = tuple(index for index, grad in zip(indices, found, strict=True) if grad is not None)
         self._indices = indices

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -112,6 +113,20 @@ def _key(given: Listed) -> object:
 
 _memories: weakref.WeakKeyDictionary[Control, Memory] = weakref.WeakKeyDictionary()
 _memory_alone = Memory()
+_world_controls: weakref.WeakKeyDictionary[dist.ProcessGroup, Control] = weakref.WeakKeyDictionary()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if c10d.is_running() else 1
+
+
+def world_control() -> Control:
+    """Remembered, since listing the world's ranks at every call would take time in proportion to their number."""
+    if world_size() == 1:
+        return control_of((0,))
+    if (world := c10d.world()) not in _world_controls:
+        _world_controls[world] = control_of(c10d.world_ranks())
+    return _world_controls[world]
 
 
 def memory_of(control: Control) -> Memory:
@@ -125,7 +140,7 @@ def resolve(
 
     `error`, like any in listing the parameters, is raised on every rank.
     """
-    control = layout._control if isinstance(layout, Layout) else control_of(c10d.world_ranks())
+    control = layout._control if isinstance(layout, Layout) else world_control()
     memory, given, indices, recalled = memory_of(control), Listed([], []), tuple[int, ...](), None
 
     def propose() -> dict[str, int]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from truestep._kernels._cpu import _loops, _threads
-from truestep._kernels._cpu._table import COUNT, FIRST_BLOCK, Table, describe
+from truestep._kernels._cpu._table import ADDRESS, COUNT, FIRST_BLOCK, FLOAT64, KIND, WIDTHS, Table, describe
 from truestep._kernels._fold import Fold
+from truestep._kernels._pinned import Pinned
 
 # Less work than this is done before a helper has woken up.
 _ELEMENTS_PER_THREAD = 1 << 20
@@ -16,8 +17,7 @@ _ELEMENTS_PER_THREAD = 1 << 20
 
 def fold(tensors: Sequence[Tensor], fold: Fold) -> tuple[Tensor, list[int]]:
     """Return float64 `[2, n]` results, and the indices of the tensors that were left out."""
-    held = list(tensors)
-    table, others = describe(held)
+    held, table, others = _described(tensors)
     partials = np.empty((table[-1, FIRST_BLOCK], 2))
     _run(_loops.fold_blocks, held, table, int(fold), partials)
     results = np.zeros((2, len(held)))
@@ -25,15 +25,41 @@ def fold(tensors: Sequence[Tensor], fold: Fold) -> tuple[Tensor, list[int]]:
     return torch.from_numpy(results), others
 
 
-def scale_(tensors: Sequence[Tensor], factors: Sequence[float]) -> list[int]:
+def scale_(tensors: Sequence[Tensor], factors: float | Sequence[float]) -> list[int]:
     """Multiply in place, and return the indices of the tensors that were left out."""
-    held = list(tensors)
-    table, others = describe(held)
-    _run(_loops.scale_blocks, held, table, np.array(factors, np.float64))
+    held, table, others = _described(tensors)
+    _run(_loops.scale_blocks, held, table, np.full(len(held), factors, np.float64))
     left_out = set(others)
     written = [tensor for index, tensor in enumerate(held) if index not in left_out] if others else held
     torch.autograd.graph.increment_version(written)
     return others
+
+
+def has_float64(tensors: Sequence[Tensor]) -> tuple[bool, list[int]]:
+    """Tell whether any tensor is float64, and return the indices of those that were left out."""
+    _, table, others = _described(tensors)
+    return bool((table[:-1, KIND] == FLOAT64).any()), others
+
+
+def are_apart(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether all tensors are in the table, and no two overlap."""
+    _, table, others = _described(tensors)
+    if others:
+        return False
+    filled = table[:-1, COUNT] > 0
+    starts = table[:-1, ADDRESS][filled]
+    ends = starts + (table[:-1, COUNT] * WIDTHS[table[:-1, KIND]])[filled]
+    starts.sort()
+    ends.sort()
+    return bool((ends[:-1] <= starts[1:]).all())
+
+
+def _described(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Table, list[int]]:
+    held = tensors if isinstance(tensors, Pinned) else Pinned(tensors)
+    if held.description is None:
+        held.description = describe(held)
+    table, others = held.description
+    return held, table, others
 
 
 def _run(loop: Callable[..., None], held: list[Tensor], table: Table, *arguments: object) -> None:

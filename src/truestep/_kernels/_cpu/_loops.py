@@ -87,12 +87,13 @@ def fold_partials(table: Table, fold: int, partials: Floats, results: Floats) ->
 
 @kernel("void(int64[::1], int64[:, ::1], float64[::1])", nogil=True)
 def scale_blocks(cursor: Cursor, table: Table, factors: Floats) -> None:
-    """Multiply each tensor by its factor."""
+    """Multiply each tensor by its factor. The last blocks go first: the sums have just left those in the cache."""
     blocks = table[-1, FIRST_BLOCK]
     first = _claim(cursor)
     while first < blocks:
-        row = _owner(table, first)
-        for block in range(first, min(first + _CLAIM, blocks)):
+        lowest = max(blocks - first - _CLAIM, 0)
+        row = _owner(table, lowest)
+        for block in range(lowest, blocks - first):
             row, start, stop = _span(table, row, block)
             factor = np.nan if np.isnan(factors[row]) else factors[row]
             wide = not _FLOAT32_TINY <= abs(factor) <= _FLOAT32_MAX

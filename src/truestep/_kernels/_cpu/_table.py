@@ -27,6 +27,8 @@ Table = NDArray[np.int64]
 ADDRESS, COUNT, KIND, FIRST_BLOCK = range(4)
 # Kinds. A row of kind OTHER has no blocks and is left to another path.
 OTHER, FLOAT64, FLOAT32, BFLOAT16, FLOAT16 = range(5)
+# The bytes in an element of each kind.
+WIDTHS = np.array([0, 8, 4, 2, 2])
 # Blocks are the same for any number of threads, and so is the order of every addition.
 BLOCK = 1 << 15
 HAS_FLOAT16 = converts_float16()

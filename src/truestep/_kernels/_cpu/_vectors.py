@@ -24,6 +24,7 @@ _LANES = 32
 # A vector is gathered in pieces of this size from distant parts of a block: one core draws a quarter more from memory
 # through several streams than through one.
 _PIECE_BITS = 256
+_PREFETCH_BYTES = 512
 _BITS = {FLOAT64: 64, FLOAT32: 32, BFLOAT16: 16} | ({FLOAT16: 16} if HAS_FLOAT16 else {})
 _I32, _I64, _F32, _F64 = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 
@@ -117,7 +118,19 @@ def _loop(builder: Any, span: list[Any], kind: int, lanes: int) -> Iterator[list
     base = builder.gep(builder.inttoptr(address, element.as_pointer()), [first])
     bases = [builder.gep(base, [builder.mul(length, _I64(stream))]) for stream in range(streams)]
     with cgutils.for_range_slice(builder, _I64(0), length, _I64(piece.count), intp=_I64) as (index, _):
-        yield [builder.bitcast(builder.gep(base, [index]), piece.as_pointer()) for base in bases]
+        pieces = [builder.bitcast(builder.gep(base, [index]), piece.as_pointer()) for base in bases]
+        for pointer in pieces if lanes > 1 else ():
+            _prefetch(builder, pointer)
+        yield pieces
+
+
+def _prefetch(builder: Any, pointer: Any) -> None:
+    """Ask for the memory some way ahead. A prefetch never faults, so it may reach past the tensor's end."""
+    ahead = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [_I64(_PREFETCH_BYTES)])
+    prototype = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
+    for_reading, every_cache, data = _I32(0), _I32(3), _I32(1)
+    function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+    builder.call(function, [ahead, for_reading, every_cache, data])
 
 
 def _load(builder: Any, pieces: list[Any]) -> Any:

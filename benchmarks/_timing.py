@@ -1,0 +1,64 @@
+"""Timing rivals in turn, and printing the results as Markdown."""
+
+import os
+import platform
+import socket
+import time
+from pathlib import Path
+
+import torch
+
+# CPU time leaves out other programs' load, but also all waiting, and it adds up threads.
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
+
+
+def add_clock(parser):
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits one thread on a busy machine")
+
+
+def race(rivals, rounds, clock="wall", before=lambda name: None, wait=lambda: None):
+    """Each rival's shortest time in seconds. They take turns, so that a slow spell of the machine hits all alike.
+
+    `before(name)` runs untimed ahead of every call. `wait` returns when a device has finished.
+    """
+    now, best, names = CLOCKS[clock], dict.fromkeys(rivals, float("inf")), list(rivals)
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            before(name)
+            wait()
+            start = now()
+            rivals[name]()
+            wait()
+            best[name] = min(best[name], now() - start)
+    return best
+
+
+def hardware(device=None, clock="wall"):
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    gpu = f"{torch.cuda.get_device_name(device)}, " if device is not None and device.type == "cuda" else ""
+    return f"{gpu}{cpu}, {os.cpu_count()} cores, torch {torch.__version__}, {clock} time"
+
+
+def stay_on_loopback():
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+
+
+def print_table(title, header, rows):
+    print(f"\n**{title}**\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def ms(seconds):
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+
+
+def size(count):
+    for unit, bytes_in_it in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * bytes_in_it:
+            return f"{count / bytes_in_it:.3g} {unit}"
+    return f"{count} B"

@@ -1,0 +1,206 @@
+"""Measuring one step of every parameter against what rounding allows."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+from truestep._check.matching import Pair, weight_tolerance
+from truestep._check.precision import Precision, coarsest
+from truestep._check.recording import Copy, Taken
+from truestep._check.sketch import FAINT, HEAD, SQUARES
+
+WHOLE_MODEL = "(whole model)"
+# How much more than the weights themselves the gradients may move, when rounding has moved the weights apart.
+_SENSITIVITY = 4
+# Copies come out of one reduction, so they agree more closely than two runs do.
+_COPIES = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    parameter: str
+    step: int
+    # "weights", "gradient", "update" or "copies".
+    what: str
+    # The L2 distance over the reference's norm, and the most that counts as rounding.
+    error: float
+    allowed: float
+    # Candidate ÷ reference, by least squares.
+    factor: float | None
+    # Those that hold the candidate's worst copy.
+    ranks: tuple[int, ...]
+
+    @property
+    def differs(self) -> bool:
+        return not self.error <= self.allowed
+
+    @property
+    def excess(self) -> float:
+        if math.isnan(self.error) or (self.error and not self.allowed):
+            return math.inf
+        return self.error and self.error / self.allowed
+
+
+class Measured(NamedTuple):
+    """One sketch of a candidate's copy beside the reference's."""
+
+    pair: Pair
+    copy: Copy
+    ours: torch.Tensor
+    theirs: torch.Tensor
+    # As a distance.
+    allowed: float
+
+    @property
+    def factor(self) -> float | None:
+        return factor_of([self])
+
+    def fits(self, factor: float = 1.0) -> bool:
+        return norm(self.theirs - factor * self.ours) <= abs(factor) * self.allowed
+
+    def difference(self, step: int, what: str) -> Difference:
+        size = norm(self.ours) or norm(self.theirs) or 1.0
+        error, factor = norm(self.theirs - self.ours) / size, None if what == "copies" else self.factor
+        return Difference(self.pair.name, step, what, error, self.allowed / size, factor, self.copy.ranks)
+
+
+def norm(values: torch.Tensor) -> float:
+    return float(values.norm())
+
+
+def factor_of(measured: list[Measured]) -> float | None:
+    squares = sum(float(each.ours @ each.ours) for each in measured)
+    factor = sum(float(each.ours @ each.theirs) for each in measured) / squares if squares else math.nan
+    return factor if math.isfinite(factor) else None
+
+
+def _worst(differences: list[Difference]) -> list[Difference]:
+    worst: dict[tuple[str, str], Difference] = {}
+    for each in differences:
+        if (key := (each.parameter, each.what)) not in worst or each.excess > worst[key].excess:
+            worst[key] = each
+    return list(worst.values())
+
+
+class Comparison:
+    """One step. `earlier` is the step before, whose rounding this one inherits."""
+
+    def __init__(self, pairs: list[Pair], precision: Precision, earlier: Comparison | None) -> None:
+        self.pairs, self.precision, self.earlier = pairs, precision, earlier
+        self.step: int = earlier.step + 1 if earlier else 1
+        self._slack: float = earlier._slack + _SENSITIVITY * earlier._drift() if earlier else 0.0
+        self._worst_error: dict[Copy, float] = earlier._worst_error.copy() if earlier else {}
+        self._faint: dict[Copy, float] = earlier._faint.copy() if earlier else {}
+        # An optimizer that steps less often than another has fewer steps in a recording.
+        every = [(pair, copy) for pair in pairs for copy in pair.copies]
+        trained = [(pair, copy) for pair, copy in every if self._is_recorded(pair.reference, copy)]
+        stepped = [pair.reference for pair in pairs if len(pair.reference.steps) >= self.step]
+        squares = sum(float(param.at(self.step).gradient[SQUARES]) for param in stepped)
+        self._typical = math.sqrt(squares / max(sum(param.elements for param in stepped), 1))
+        self.weights = [self._weights(*each) for each in (trained if earlier else every)]
+        self.gradients = [self._gradient(*each) for each in trained]
+        self.updates = [self._update(each) for each in self.gradients]
+        self.gradient_copies, self.weight_copies = _copies(self.gradients), _copies(self.updates)
+        kinds = {"weights": self.weights, "gradient": self.gradients, "update": self.updates}
+        kinds["copies"] = self.gradient_copies + self.weight_copies
+        found = [each.difference(self.step, what) for what, measured in kinds.items() for each in measured]
+        self.differences = _worst(found) + self._whole_model()
+
+    def _is_recorded(self, param: Copy, copy: Copy) -> bool:
+        counts = len(param.steps), len(copy.steps)
+        return min(counts) >= self.step or (min(counts) == 0 and max(counts) >= self.step)
+
+    def both(self, measured: Measured) -> tuple[Taken, Taken]:
+        return measured.pair.reference.at(self.step), measured.copy.at(self.step)
+
+    def differs(self, what: str) -> bool:
+        return any(each.differs for each in self.differences if each.what == what)
+
+    def _drift(self) -> float:
+        """How far this step's updates took the two models apart, for their size."""
+        apart = sum(norm(each.theirs - each.ours) ** 2 for each in self.updates)
+        size = sum(float(self.both(each)[0].after[SQUARES]) for each in self.updates)
+        return math.sqrt(apart / size) if size else 0.0
+
+    def _weights(self, pair: Pair, copy: Copy) -> Measured:
+        """The starting weights, and later what was done to them between two steps."""
+        ours, theirs = (each.at(self.step).before[HEAD:] for each in (pair.reference, copy))
+        allowed = weight_tolerance(pair.reference, copy) * norm(ours)
+        if self.earlier:
+            old, their_old = (each.at(self.step - 1).after[HEAD:] for each in (pair.reference, copy))
+            # Weights that are clamped or normalised between steps take their earlier differences with them.
+            allowed += 2 * norm(their_old - old)
+            theirs = theirs - (their_old - old)
+        return Measured(pair, copy, ours, theirs, allowed)
+
+    def _gradient(self, pair: Pair, copy: Copy) -> Measured:
+        ours, theirs = (each.at(self.step).gradient[HEAD:] for each in (pair.reference, copy))
+        relative = self.precision.tolerance + self._slack
+        noise = (self.precision.noise + self._slack) * self._typical * math.sqrt(copy.elements)
+        measured = Measured(pair, copy, ours, theirs, relative * norm(ours))
+        # Noise does not point the reference's way, so a multiple of a gradient is wrong however small both are.
+        factor = measured.factor
+        if factor and copy.elements >= 16 and measured._replace(allowed=min(relative, 0.1) * norm(ours)).fits(factor):
+            return measured
+        return measured._replace(allowed=measured.allowed + noise)
+
+    def _update(self, gradient: Measured) -> Measured:
+        (ours, theirs), (pair, copy) = self.both(gradient), gradient[:2]
+        error = gradient.difference(self.step, "gradient").error
+        error = self._worst_error[copy] = max(self._worst_error.get(copy, 0.0), error if error < math.inf else 0.0)
+        faint = max(float(ours.gradient[FAINT]), float(theirs.gradient[FAINT])) / copy.elements
+        faint = self._faint[copy] = max(self._faint.get(copy, 0.0), faint)
+        relative, size = self.precision.tolerance + self._slack, norm(ours.update)
+        # A gradient that differs is reported itself, and earns the update no allowance.
+        if gradient.fits() and ours.settings.get("optimizer") == "SGD":
+            relative += 2 * error
+        elif gradient.fits():
+            # Adam and its kin divide by the gradient's size, so an element that is noise moves as far as any other.
+            relative += 4 * math.sqrt(error) + (4 * math.sqrt(faint) if error else 0.0)
+            size = max(size, norm(theirs.update)) if error > 0.25 else size
+        return Measured(pair, copy, ours.update, theirs.update, relative * size + self._rounding(gradient))
+
+    def _rounding(self, measured: Measured) -> float:
+        """What storing the weights may do to an update."""
+        epsilon = coarsest([measured.pair.reference.stored, measured.copy.stored]).epsilon
+        return max(epsilon, 1e-14) * math.sqrt(float(self.both(measured)[0].after[SQUARES]))
+
+    def _whole_model(self) -> list[Difference]:
+        """Sizes, which rounding changes much less than it does directions, and the learning rate itself."""
+        found = []
+        if (factor := factor_of(self.gradients)) is not None:
+            allowed = self.precision.scale + self._slack
+            found.append(Difference(WHOLE_MODEL, self.step, "gradient", abs(factor - 1), allowed, factor, ()))
+        ours, theirs = (math.hypot(*(norm(each[side]) for each in self.updates)) for side in (2, 3))  # type: ignore[arg-type]
+        if ours:
+            allowed = max(self.precision.tolerance, 0.05) + math.hypot(*map(self._rounding, self.updates)) / ours
+            found.append(
+                Difference(WHOLE_MODEL, self.step, "update", abs(theirs / ours - 1), allowed, theirs / ours, ())
+            )
+        if not any(each.differs for each in found) and (ratio := self._rate_ratio()) is not None:
+            found.append(Difference(WHOLE_MODEL, self.step, "update", abs(ratio - 1), self.precision.scale, ratio, ()))
+        return _worst(found)
+
+    def _rate_ratio(self) -> float | None:
+        """The farthest from 1. In 16-bit weights a small update is lost in rounding, and only this shows."""
+        ratios = []
+        for ours, theirs in map(self.both, self.updates):
+            rate, their_rate = ours.settings.get("lr"), theirs.settings.get("lr")
+            if rate and their_rate and rate[0] and ours.settings["optimizer"] == theirs.settings["optimizer"]:
+                ratios += [their_rate[0] / rate[0]] if ours.has_gradient else []
+        worst = max(ratios, key=lambda ratio: abs(ratio - 1), default=1.0)
+        return None if worst == 1 else float(worst)
+
+
+def _copies(measured: list[Measured]) -> list[Measured]:
+    """Each of the candidate's copies beside its first."""
+    first: dict[Copy, Measured] = {}
+    found = []
+    for each in measured:
+        if (model := first.setdefault(each.pair.reference, each)) is not each:
+            found.append(each._replace(ours=model.theirs, allowed=_COPIES * each.allowed))
+    return found

@@ -1,0 +1,165 @@
+"""Running a command under the recorder until it has taken its steps."""
+
+from __future__ import annotations
+
+import collections
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from truestep._check import archive
+from truestep._check.errors import CheckError, printable
+
+_INJECT, _KEEPER = Path(__file__).with_name("inject"), Path(__file__).with_name("keeper.py")
+_TAIL_LINES = 30
+Command = str | Sequence[str | os.PathLike[str]]
+Statuses = dict[Path, dict[str, Any]]
+
+
+def as_text(command: Command) -> str:
+    text = command if isinstance(command, str) else shlex.join(map(os.fspath, command))
+    if not text.strip():
+        raise CheckError("The command is empty. Give one that trains, such as 'python train.py'.")
+    return text
+
+
+def check_limits(steps: int, timeout: float = 1) -> None:
+    if not isinstance(steps, int) or steps < 1:
+        raise CheckError(f"steps must be a whole number, 1 or more, not {steps!r}.")
+    if not 0 < timeout <= math.inf:
+        raise CheckError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+
+
+def claim(folder: Path, expected: Collection[str] = ()) -> None:
+    """Make sure that there is a folder here, with nothing in it but what other ranks are `expected` to put there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = any(path.name not in expected for path in folder.iterdir())
+    except OSError as error:
+        raise CheckError(f"Cannot use {str(folder)!r} as an output folder: {error.strerror}.") from None
+    if not os.access(folder, os.W_OK):
+        raise CheckError(f"Cannot use {str(folder)!r} as an output folder: it is not writable.")
+    if taken:
+        raise CheckError(f"The output folder {str(folder)!r} is not empty. Name a new one: nothing is overwritten.")
+
+
+def record(command: str, out: Path, steps: int, timeout: float, label: str, show: Callable[[str], None]) -> None:
+    """Nothing is put in `out` unless the run succeeds."""
+    with tempfile.TemporaryDirectory(prefix="truestep-") as name:
+        folder, start = Path(name), time.monotonic()
+        log = folder / "output.log"
+        keeper = _start(command, folder, steps, log)
+        try:
+            while True:
+                ended, statuses = keeper.poll(), _statuses(folder)
+                late = time.monotonic() - start > timeout
+                show(f"{label}: {_progress(statuses, steps)}")
+                if ended is not None or late or _all_done(statuses):
+                    break
+                time.sleep(0.05)
+            if problem := _problem(statuses, steps, ended, timeout):
+                raise CheckError(f"The {label} {problem}\n  $ {printable(command)}\n{_tail(log)}")
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"  $ {printable(command)}\n{_tail(log)}") from None
+        finally:
+            _stop(keeper)
+        for path, status in statuses.items():
+            deliver(path.with_suffix(".zip"), out, status["rank"])
+
+
+def deliver(draft: Path, out: Path, rank: int) -> None:
+    out.mkdir(exist_ok=True)
+    try:
+        with draft.open("rb") as source, archive.path_of(out, rank).open("xb") as target:
+            shutil.copyfileobj(source, target)
+    except OSError as error:
+        raise CheckError(f"Cannot write {str(archive.path_of(out, rank))!r}: {error.strerror}.") from None
+
+
+def _start(command: str, folder: Path, steps: int, log: Path) -> subprocess.Popen[bytes]:
+    environment = os.environ | {
+        "TRUESTEP_RECORD": json.dumps({"folder": str(folder), "steps": steps, "command": command}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_INJECT), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+    }
+    # `PYTHONPATH=src python train.py` would leave the recorder out.
+    command = re.sub(r"(?<![^\s;&(])PYTHONPATH=", lambda found: f"{found[0]}{shlex.quote(str(_INJECT))}:", command)
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", _KEEPER, command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            start_new_session=True,
+        )
+
+
+def _stop(keeper: subprocess.Popen[bytes]) -> None:
+    assert keeper.stdin is not None
+    keeper.stdin.close()
+    keeper.terminate()  # A process forked from this one may be holding the pipe open.
+    keeper.wait()
+
+
+def _statuses(folder: Path) -> Statuses:
+    return {path: json.loads(path.read_bytes()) for path in folder.glob("*.json")}
+
+
+def _all_done(statuses: Statuses) -> bool:
+    return bool(statuses) and all(each["done"] and len(statuses) >= each["here"] for each in statuses.values())
+
+
+def _progress(statuses: Statuses, steps: int) -> str:
+    if not statuses:
+        return "waiting for the first optimizer step"
+    here = max(each["here"] for each in statuses.values())
+    ranks = f" on {len(statuses)} of {here} ranks" if len(statuses) < here else ""
+    return f"step {min(each['step'] for each in statuses.values())} of {steps}{ranks}"
+
+
+def _problem(statuses: Statuses, steps: int, ended: int | None, timeout: float) -> str | None:
+    if twice := [
+        rank for rank, count in collections.Counter(s["rank"] for s in statuses.values()).items() if count > 1
+    ]:
+        return f"stepped an optimizer in several processes that are all rank {twice[0]}. Record one training at a time."
+    if _all_done(statuses):
+        return None
+    where = f"after {_progress(statuses, steps)}" if statuses else "before its first optimizer step"
+    if ended is None:
+        return f"was still running after {timeout:g} s, {where}. If it is slow and not hung, raise --timeout."
+    if ended:
+        return f"failed with exit status {ended}, {where}."
+    if not statuses:
+        return (
+            "ended without an optimizer step. The recorder follows torch.optim.Optimizer and its subclasses, and "
+            "gets in through PYTHONPATH: `python -I`, `python -E` and containers keep it out."
+        )
+    return None
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 2**18, 0))
+        text = file.read().decode(errors="replace")
+    text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
+    # A progress bar counts as the last thing that it showed.
+    lines = [line for raw in text.split("\n") if (line := raw.rstrip().rpartition("\r")[2])]
+    if not lines:
+        return "It printed nothing."
+    shown = lines[-_TAIL_LINES:]
+    # torchrun's own report is long enough to push the script's error out of sight.
+    report = next((index for index, line in enumerate(lines) if "failed (exitcode:" in line), 0)
+    if 0 < report < len(lines) - 5:
+        shown = [*lines[: report + 1][-_TAIL_LINES:], "...", *lines[-5:]]
+    return "\n".join(["The end of its output:", *(f"  | {printable(line.expandtabs())[:400]}" for line in shown)])

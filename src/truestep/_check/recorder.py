@@ -1,0 +1,229 @@
+"""Recording one process's first optimizer steps. Ranks do not talk to each other: each sketches what it holds."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .._engines import observe, observe_hooks
+from .._engines.observe_part import Part
+from . import archive, sketch
+from .evidence import MOST_ROWS, Evidence, dtype_name
+from .precision import coarsest
+
+_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha", "amsgrad", "maximize")
+# An optimizer that has not had its steps when another has had this many times its own is not waited for.
+_PATIENCE = 10
+# How long a finished rank waits to be stopped, so that the script does not go on to write its results.
+_PAUSE_SECONDS = 5
+
+
+def rank_and_world() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # A script that forgot to join its ranks.
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+@dataclasses.dataclass
+class _Taken:
+    """A part in the middle of a step."""
+
+    part: Part
+    settings: dict[str, Any]
+    before: torch.Tensor
+    gradient: torch.Tensor | None
+
+
+class Recorder:
+    """A parameter's step n is the n-th call of an optimizer that holds it."""
+
+    def __init__(self, path: Callable[[], Path], steps: int, command: str, told: Callable[[], None]) -> None:
+        """`path` names the file, in the process that steps. `told` is called after each step."""
+        self._path, self._steps, self._command, self._told = path, steps, command, told
+        self.writer: archive.Writer | None = None
+        self.rank, self.is_done = 0, False
+        self._evidence = Evidence()
+        self._parts: dict[int, list[Part]] = {}
+        self._numbers: dict[Part, int] = {}
+        self._counts: collections.Counter[Part] = collections.Counter()
+        self._awaited: set[Part] = set()
+        self._unmet: set[int] = set()
+        self._taken: list[_Taken] | None = None
+        self._hook = contextlib.ExitStack()
+        self._width = sketch.WIDEST
+        self._applied = 0
+
+    @property
+    def step(self) -> int:
+        return min(max(self._counts.values(), default=0), self._steps)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        before, after = torch.compiler.disable(self._before_step), torch.compiler.disable(self._after_step)
+        first, last = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
+        with first, last, self._evidence.gathered(), self._hook:
+            yield
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self.is_done or not observe_hooks.is_training_step():
+            return
+        self._hook.close()
+        self._taken = None
+        # The optimizer's own hooks run after this one. They may clip, or put master weights in the parameters' place.
+        held = [(tensor, group) for group in optimizer.param_groups for tensor in group["params"]]
+        last = torch.compiler.disable(functools.partial(self._last_before_step, held))
+        self._hook.enter_context(optimizer.register_step_pre_hook(last))
+
+    def _last_before_step(self, held: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if not observe_hooks.is_training_step():
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._take(held, optimizer, kwargs)
+            return None
+
+        def then_take() -> Any:
+            loss = closure()
+            if self._taken is None:
+                self._take(held, optimizer, kwargs)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": then_take}
+        return (args[0], then_take, *args[2:]), kwargs
+
+    def _take(self, held: list[tuple[torch.Tensor, dict[str, Any]]], optimizer: Optimizer, kwargs: Any) -> None:
+        if (factor := observe_hooks.pending_factor(optimizer, kwargs)) is None:
+            return
+        if self.writer is None or any(id(tensor) not in self._parts for tensor, _ in held):
+            self._survey([tensor for tensor, _ in held])
+        self._taken = []
+        settings = {id(group): _settings(optimizer, group) for group in optimizer.param_groups}
+        for tensor, group in held:
+            for part in self._parts[id(tensor)] if tensor.requires_grad or tensor.grad is not None else ():
+                self._counts[part] += 1
+                if self._counts[part] <= self._steps:
+                    gradient = None if tensor.grad is None else self._gradient(part, factor)
+                    self._taken.append(_Taken(part, settings[id(group)], self._weights(part), gradient))
+
+    def _weights(self, part: Part) -> torch.Tensor:
+        return sketch.sketch(observe.values(part, part.holder), part.shape, part.place, self._width)
+
+    def _gradient(self, part: Part, factor: float) -> torch.Tensor:
+        faint = coarsest([*self._evidence.dtypes, dtype_name(part.dtype)]).faint
+        result = sketch.sketch(observe.values(part, part.holder.grad), part.shape, part.place, self._width, faint)
+        result[sketch.SQUARES] *= factor**2
+        result[sketch.PEAK] *= factor
+        result[sketch.HEAD :] *= factor
+        return result
+
+    def _survey(self, held: list[torch.Tensor]) -> None:
+        survey = observe.Survey(held, self._evidence.modules.values())
+        self._evidence.dtypes |= set(map(dtype_name, survey.dtypes))
+        fresh = [part for part in survey.parts if id(part.holder) not in self._parts]
+        for part in fresh:
+            self._parts.setdefault(id(part.holder), []).append(part)
+        for tensor in held:
+            self._parts.setdefault(id(tensor), [])
+        self.rank, world = rank_and_world()
+        if self.writer is None:
+            header = {"rank": self.rank, "world": world, "steps": self._steps, "command": self._command}
+            self.writer = archive.Writer(self._path(), header)
+        self._width = sketch.width_for(world * sum(map(len, self._parts.values())) * 3 * self._steps)
+        others = [tensor for each in survey.optimizers for group in each.param_groups for tensor in group["params"]]
+        trained = {
+            id(each) for each in (*held, *others, *(part.holder for part in survey.hidden)) if each.requires_grad
+        }
+        self._awaited = {part for key in trained for part in self._parts.get(key, ())}
+        # The optimizer of another model, whose parts are found when it first steps.
+        self._unmet = trained - self._parts.keys() if not survey.hidden else set()
+        idle = [part for part in fresh if part not in self._awaited]
+        self._write([_Taken(part, {}, self._weights(part), None) for part in idle], {})
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._taken is None or not observe_hooks.is_training_step():
+            return
+        self._hook.close()
+        taken, self._taken = self._taken, None
+        # A scaler's call is counted when it returns, so that of this step is still to come.
+        skips = max(self._evidence.scaler_calls - self._applied, 0)
+        self._applied += 1
+        seen = self._evidence.take(max(4 * MOST_ROWS // rank_and_world()[1], 64))
+        if taken or not self._counts:
+            self._write(taken, {**seen, "skips": skips})
+        complete = not self._unmet and all(self._counts[part] >= self._steps for part in self._awaited)
+        busiest = max(self._counts.values(), default=self._applied)
+        self.is_done = (complete and busiest >= self._steps) or busiest >= _PATIENCE * self._steps
+        self._told()
+
+    def _write(self, taken: list[_Taken], seen: dict[str, Any]) -> None:
+        """With nothing `seen`, these are parts that no optimizer holds: their step is 0."""
+        assert self.writer is not None
+        fresh = [each.part for each in taken if each.part not in self._numbers]
+        self._numbers |= {part: len(self._numbers) + index for index, part in enumerate(fresh)}
+        settings = {id(each.settings): each.settings for each in taken}
+        positions = {key: position for position, key in enumerate(settings)}
+        entries, sketches = [], []
+        for each in taken:
+            step, nothing = self._counts[each.part] if seen else 0, torch.zeros_like(each.before)
+            entries.append([self._numbers[each.part], step, each.gradient is not None, positions[id(each.settings)]])
+            gradient = nothing if each.gradient is None else each.gradient
+            sketches += [each.before, gradient, self._weights(each.part) if seen else nothing]
+        frame = {"parts": [*map(_described, fresh)], "entries": entries, "settings": [*settings.values()]}
+        self.writer.append({**frame, "width": self._width, "seen": seen}, sketches)
+
+
+def _described(part: Part) -> dict[str, Any]:
+    return {
+        "names": part.names,
+        "shape": part.shape,
+        "ranks": part.ranks,
+        "elements": observe.values(part, part.holder).numel(),
+        "dtype": dtype_name(part.dtype),
+        "stored": dtype_name(part.holder.dtype),
+    }
+
+
+def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    inner = getattr(optimizer, "optim", None)  # ZeroRedundancyOptimizer's.
+    settings: dict[str, Any] = {"optimizer": type(inner if isinstance(inner, Optimizer) else optimizer).__name__}
+    for name in _SETTINGS:
+        values = group.get(name) if isinstance(group.get(name), tuple | list) else [group.get(name)]
+        if all(isinstance(value, int | float | torch.Tensor) for value in values or [None]):
+            settings[name] = [float(value) for value in values or ()]
+    return settings
+
+
+def serve(folder: str, steps: int, command: str) -> None:
+    """Record this process for `truestep record`, which reads its progress from `folder` and ends it."""
+
+    def tell() -> None:
+        rank, world = rank_and_world()
+        here = min(int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world), world)
+        status = {"rank": rank, "here": here, "step": recorder.step, "done": recorder.is_done}
+        draft = Path(folder, f"{os.getpid()}.draft")
+        draft.write_text(json.dumps(status))
+        draft.replace(draft.with_suffix(".json"))
+        if recorder.is_done:
+            time.sleep(_PAUSE_SECONDS)
+
+    recorder = Recorder(lambda: Path(folder, f"{os.getpid()}.zip"), steps, command, tell)
+    _for_good.enter_context(recorder.listening())
+
+
+_for_good = contextlib.ExitStack()

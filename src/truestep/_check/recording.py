@@ -1,0 +1,178 @@
+"""Reading a recording, and adding the ranks' parts up to whole copies of each parameter."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from truestep._check import archive
+from truestep._check.errors import CheckError
+from truestep._check.sketch import HEAD, PEAK, SQUARES, narrowed
+
+
+class Taken(NamedTuple):
+    """Sketches of one step of a parameter."""
+
+    before: torch.Tensor
+    gradient: torch.Tensor
+    after: torch.Tensor
+    has_gradient: bool
+    settings: dict[str, Any]
+
+    @property
+    def update(self) -> torch.Tensor:
+        return (self.after - self.before)[HEAD:]
+
+
+@dataclasses.dataclass(eq=False)
+class Copy:
+    """A whole parameter as some ranks hold it together, or one rank's part of that."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    ranks: tuple[int, ...]
+    dtype: str
+    # Of the values that the optimizer changes, which may be a master copy.
+    stored: str
+    elements: int
+    start: torch.Tensor
+    # Empty for a parameter that no optimizer holds.
+    steps: list[Taken] = dataclasses.field(default_factory=list)
+
+    def at(self, step: int) -> Taken:
+        """A step that it did not take left it as it was."""
+        if step <= len(self.steps):
+            return self.steps[step - 1]
+        last = self.steps[-1].after if self.steps else self.start
+        return Taken(last, torch.zeros_like(last), last, False, {})
+
+
+@dataclasses.dataclass
+class Seen:
+    """What one rank saw in one step."""
+
+    rows: list[list[int]] | None = dataclasses.field(default_factory=list)
+    random: bool = False
+    skips: int = 0
+    # Of the gradients that it holds.
+    squares: float = 0.0
+
+
+class Recording:
+    def __init__(self, folder: Path, files: dict[Path, archive.RankFile], width: int) -> None:
+        self.dtypes: set[str] = set()
+        self.seen: dict[int, dict[int, Seen]] = collections.defaultdict(lambda: collections.defaultdict(Seen))
+        parts: dict[object, list[Copy]] = collections.defaultdict(list)
+        runs, ranks = set(), []
+        for path, file in files.items():
+            try:
+                runs.add((int(file.header["world"]), int(file.header["steps"])))
+                ranks.append(int(file.header["rank"]))
+                self.command = str(file.header["command"])
+                met: collections.Counter[object] = collections.Counter()
+                for part in self._parts(ranks[-1], file, width):
+                    met[key := (part.names[0], part.shape, part.ranks)] += 1
+                    parts[key, met[key]].append(part)
+            except (LookupError, TypeError, ValueError, RuntimeError) as error:
+                raise archive.damaged(path, error) from None
+        (self.world, self.asked), *others = sorted(runs)
+        if others or len(set(ranks)) < len(ranks):
+            raise CheckError(f"{str(folder)!r} holds files of several recordings. Keep each in a folder of its own.")
+        if len(ranks) < self.world:
+            absent = next(rank for rank in range(self.world) if rank not in ranks)
+            raise CheckError(
+                f"{str(folder)!r} has only {len(ranks)} of {self.world} ranks: rank {absent} is missing. Either it "
+                "took no optimizer step, or it ran on another machine, whose rank-*.zip files belong here too."
+            )
+        self.copies = [_joined(each) for each in parts.values()]
+        self.steps = max((len(copy.steps) for copy in self.copies), default=0)
+        self.dtypes |= {copy.dtype for copy in self.copies if copy.steps}
+
+    def _parts(self, rank: int, file: archive.RankFile, width: int) -> list[Copy]:
+        described: list[dict[str, Any]] = []
+        parts: dict[int, Copy] = {}
+        for frame, values in file.frames:
+            described += frame["parts"]
+            sketches = narrowed(values.view(len(frame["entries"]), 3, HEAD + frame["width"]), width)
+            for (number, step, has_gradient, settings), three in zip(frame["entries"], sketches, strict=True):
+                before, gradient, after = three
+                if number not in parts:
+                    parts[number] = _part(described[number], rank, before)
+                if step:
+                    part = parts[number]
+                    part.start = part.start if part.steps else before
+                    part.steps.append(Taken(before, gradient, after, has_gradient, dict(frame["settings"][settings])))
+                    self.seen[step][rank].squares += float(gradient[SQUARES])
+            if frame["seen"] and frame["entries"]:
+                self._note(self.seen[max(entry[1] for entry in frame["entries"])][rank], frame["seen"])
+        return list(parts.values())
+
+    def _note(self, seen: Seen, new: dict[str, Any]) -> None:
+        self.dtypes |= set(map(str, new["dtypes"]))
+        seen.rows = None if seen.rows is None or new["rows"] is None else seen.rows + new["rows"]
+        seen.random |= bool(new["random"])
+        seen.skips = max(seen.skips, int(new["skips"]))
+
+
+def _part(described: dict[str, Any], rank: int, start: torch.Tensor) -> Copy:
+    return Copy(
+        names=[*map(str, described["names"])],
+        shape=tuple(map(int, described["shape"])),
+        ranks=tuple(map(int, described["ranks"])) or (rank,),
+        dtype=str(described["dtype"]),
+        stored=str(described["stored"]),
+        elements=int(described["elements"]),
+        start=start,
+    )
+
+
+def _sum(sketches: list[torch.Tensor]) -> torch.Tensor:
+    stacked = torch.stack(sketches)
+    total = stacked.sum(0)
+    total[PEAK] = stacked[:, PEAK].max()
+    return total
+
+
+def _joined(parts: list[Copy]) -> Copy:
+    first, elements = parts[0], sum(part.elements for part in parts)
+    if elements not in (0, math.prod(first.shape)):
+        raise CheckError(
+            f"Ranks {list(first.ranks)} recorded {elements} of the {math.prod(first.shape)} elements of "
+            f"{first.names[0]!r}. They do not all hold it under this name, or it is sharded in a way that is not known."
+        )
+    if len(parts) == 1:
+        return first
+    steps = []
+    for step in range(1, max(len(part.steps) for part in parts) + 1):
+        before, gradient, after, has_gradient, settings = zip(*(part.at(step) for part in parts), strict=True)
+        sums = _sum([*before]), _sum([*gradient]), _sum([*after])
+        steps.append(Taken(*sums, any(has_gradient), max(settings, key=len)))
+    return dataclasses.replace(first, elements=elements, start=_sum([part.start for part in parts]), steps=steps)
+
+
+def _files(folder: Path) -> dict[Path, archive.RankFile]:
+    if not folder.exists():
+        raise CheckError(f"There is no recording at {str(folder)!r}. Make one with `truestep record`.")
+    paths = sorted(folder.glob("rank-*.zip"), key=lambda path: (len(path.name), path.name))
+    if not paths:
+        raise CheckError(
+            f"{str(folder)!r} is not a truestep recording, which is a folder with a rank-N.zip for each rank. Make one "
+            "with `truestep record`."
+        )
+    return {path: archive.read(path) for path in paths}
+
+
+def read_both(reference: Path, candidate: Path) -> tuple[Recording, Recording]:
+    """With sketches of one width."""
+    first, second = _files(reference), _files(candidate)
+    width = min((file.width for file in (*first.values(), *second.values())), default=1)
+    both = Recording(reference, first, width), Recording(candidate, second, width)
+    for folder, recording in zip((reference, candidate), both, strict=True):
+        if not recording.steps:
+            raise CheckError(f"In {str(folder)!r} no optimizer stepped a parameter that requires a gradient.")
+    return both

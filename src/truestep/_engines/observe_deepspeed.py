@@ -1,0 +1,74 @@
+"""Where the model's parameters lie in the flat fp32 buffers that DeepSpeed gives to the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .observe_part import Part
+
+# A parameter with this rank's part of its master copy, if it has one. The caller names the parts.
+Masters = Iterator[tuple[torch.Tensor, Part | None]]
+
+
+def is_wrapper(kind: type) -> bool:
+    return any(base.__name__ == "DeepSpeedOptimizer" for base in kind.__mro__)
+
+
+def masters(wrapper: Any) -> Masters:
+    own = vars(wrapper)
+    if "fp32_partitioned_groups_flat" in own:
+        yield from _stage_3(wrapper)
+    elif "single_partition_of_fp32_groups" in own:
+        yield from _fragments(wrapper, wrapper.bit16_groups, wrapper.single_partition_of_fp32_groups)
+    elif "fp32_groups_flat_partition" in own:
+        yield from _fragments(wrapper, wrapper.bf16_groups, wrapper.fp32_groups_flat_partition)
+    elif "fp32_groups_flat" in own:
+        yield from _whole_and_flat(wrapper)
+    elif "fp32_groups" in own:
+        for params, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+            for param, master in zip(params, copies, strict=True):
+                yield param, Part([], tuple(param.shape), master, param.dtype)
+
+
+def _ranks(group: Any) -> tuple[int, ...]:
+    return tuple(sorted(dist.get_process_group_ranks(group or dist.group.WORLD)))
+
+
+def _fragments(wrapper: Any, groups: list[list[Any]], buffers: list[torch.Tensor]) -> Masters:
+    for params, buffer, group in zip(groups, buffers, wrapper.real_dp_process_group, strict=True):
+        ranks = _ranks(group)
+        for param in params:
+            if (mapping := param._hp_mapping) is None:
+                yield param, None
+                continue
+            there, place = mapping.hp_fragment_address, mapping.lp_fragment_address.start
+            window = slice(there.start, there.start + there.numel)
+            yield param, Part([], tuple(param.shape), buffer, param.dtype, ranks, window, place)
+
+
+def _whole_and_flat(wrapper: Any) -> Masters:
+    for params, buffer in zip(wrapper.fp16_groups, wrapper.fp32_groups_flat, strict=True):
+        start = 0
+        for param in params:
+            yield param, Part([], tuple(param.shape), buffer, param.dtype, window=slice(start, start + param.numel()))
+            start += param.numel()
+
+
+def _stage_3(wrapper: Any) -> Masters:
+    for params, buffer in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat, strict=True):
+        start = 0
+        for param in params:
+            yield param, partition(param, buffer, start)
+            start += param.partition_numel()
+
+
+def partition(param: Any, holder: torch.Tensor, start: int) -> Part:
+    """This rank's equal share of a stage 3 parameter, which lies at `start` in `holder`, less its padding."""
+    size, group = param.partition_numel(), param.ds_process_group
+    place = dist.get_rank(group) * size
+    window = slice(start, start + max(min(size, param.ds_numel - place), 0))
+    return Part([], tuple(param.ds_shape), holder, param.dtype, _ranks(group), window, place)

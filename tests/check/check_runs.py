@@ -1,0 +1,29 @@
+"""Recording the scripts in scripts/ inside a process that is already running, which saves starting one for each."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from truestep import check
+
+SCRIPTS = Path(__file__).with_name("scripts")
+sys.path.append(str(SCRIPTS))
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+
+def torchrun(ranks):
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
+
+
+def folder(home, world, line):
+    return home / f"{world} {line}"
+
+
+def record_all(home, world, lines):
+    """A line is a script's options, after its name if that is not plain_train."""
+    for line in lines:
+        words = line.split()
+        script = words.pop(0) if words and not words[0].startswith("-") else "plain_train"
+        with check.recording(folder(home, world, line)):
+            importlib.import_module(script).main(words)

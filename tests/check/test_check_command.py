@@ -1,0 +1,199 @@
+"""The command from end to end, and scripts that misbehave. Most of those import no torch, so they start quickly."""
+
+import ast
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from check_runs import LOOPBACK, SCRIPTS, torchrun
+
+from truestep import check
+from truestep._check.cli import main
+
+PYTHON = shlex.quote(sys.executable)
+# It leaves its session and its parent, and ignores SIGTERM.
+DAEMON = """
+import os, signal, time
+if not os.fork():
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if not os.fork():
+        with open("pid.draft", "w") as file:
+            file.write(str(os.getpid()))
+        os.rename("pid.draft", "pid")
+        time.sleep(300)
+    os._exit(0)
+while not os.path.exists("pid"):
+    time.sleep(0.01)
+print("the last thing I said")
+"""
+adopts_orphans = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt daemons.")
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    start = os.getcwd()
+    monkeypatch.chdir(tmp_path)
+    paths = [os.path.join(start, path) for path in os.getenv("PYTHONPATH", "").split(os.pathsep) if path]
+    for name, value in {**LOOPBACK, "PYTHONPATH": os.pathsep.join(paths)}.items():
+        monkeypatch.setenv(name, value)
+
+
+def is_alive(pid):
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_check_from_end_to_end():
+    """Scripts that would run for ever, beside a sitecustomize of the user's that notes what each process loads."""
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def note(event, args):\n"
+        "    if event == 'exec' and getattr(args[0], 'co_filename', '').endswith('_check/recorder.py'):\n"
+        "        open(f'{os.getpid()}.recorder', 'w').close()\n"
+        "sys.addaudithook(note)\n"
+        "open(f'{os.getpid()}.process', 'w').close()\n"
+    )
+    paths = shlex.quote(os.pathsep.join(filter(None, ["site", os.environ["PYTHONPATH"]])))
+    script = [str(SCRIPTS / "plain_train.py"), "--steps", "1000000"]
+    candidate = [*torchrun(2), *script, "--layout", "by-hand", "--fault", "summed"]
+    reference, candidate = (f"PYTHONPATH={paths} {shlex.join(each)}" for each in ([sys.executable, *script], candidate))
+    options = ["--reference", reference, "--candidate", candidate, "--out", "kept", "--json", "kept/v.json"]
+    done = subprocess.run([sys.executable, "-m", "truestep", "check", *options], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert "candidate ÷ reference = 2.000, which is the world size (2)" in done.stdout
+    assert "reference: step 3 of 3" in done.stderr
+    assert "candidate: waiting for the first optimizer step" in done.stderr
+    assert json.loads(Path("kept/v.json").read_text())["candidate"] == {"command": candidate, "ranks": 2}
+    started, recording = ({path.stem for path in Path().glob(f"*.{kind}")} for kind in ("process", "recorder"))
+    assert (len(started), len(recording)) == (4, 3)  # Not the launcher.
+    assert not any(map(is_alive, started))
+    assert main(["compare", "kept/candidate", "kept/candidate"]) == 0
+
+
+def test_record_leaves_data_loader_workers_alone(capsys):
+    Path("train.py").write_text(
+        "import os, torch\n"
+        "model, in_worker = torch.nn.Linear(2, 1), torch.nn.Linear(2, 2).bfloat16()\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "def collate(rows):\n"
+        "    open(f'{os.getpid()}.worker', 'w').close()\n"
+        "    return in_worker(torch.stack(rows).bfloat16()).detach().float()\n"
+        "options = dict(collate_fn=collate, num_workers=1, multiprocessing_context='fork')\n"
+        "for batch in torch.utils.data.DataLoader(torch.rand(2, 2), **options):\n"
+        "    model(batch).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    assert main(["record", "--out", "run", "--", sys.executable, "train.py"]) == 0
+    assert os.listdir("run") == ["rank-0.zip"]
+    [worker] = Path().glob("*.worker")
+    assert not is_alive(worker.stem)
+    about = check.compare("run", "run").as_dict()
+    assert (about["same"], about["steps"], about["dtype"]) == (True, 2, "float32")
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("raise ValueError('no such data')", ["exit status 1", "ValueError: no such data"]),
+        ("import os; print('so far'); os.kill(os.getpid(), 9)", ["exit status 137", "so far"]),
+        ("print('all done')", ["without an optimizer step", "all done"]),
+        ("input()", ["EOFError"]),
+        (r"import os; os.write(1, b'1%\r99%\n\xff \x1b[31mred\x07\n'); exit(4)", ["| 99%\n", "� red\\x07"]),
+    ],
+)
+def test_a_script_that_fails(script, words, capsys):
+    assert main(["record", "--out", "run", "--", sys.executable, "-c", script]) == 2
+    out, err = capsys.readouterr()
+    assert all(each in err for each in words), err
+    assert (out, os.listdir("run")) == ("", [])
+
+
+def test_a_command_that_does_not_exist(capsys):
+    assert main(["check", "--reference", "no-such-launcher train.py", "--candidate", "true"]) == 2
+    assert "The reference failed with exit status 127" in capsys.readouterr().err
+
+
+def test_a_hang_is_stopped():
+    with pytest.raises(check.CheckError, match=r"(?s)still running after 3 s.*--timeout.*\| stuck"):
+        check.record("echo stuck; sleep 300 & echo $! > pid; wait", "run", timeout=3)
+    assert not is_alive(Path("pid").read_text())
+
+
+@adopts_orphans
+def test_a_crash_leaves_no_daemon():
+    with pytest.raises(check.CheckError, match="the last thing I said"):
+        check.record([sys.executable, "-c", DAEMON + "exit(1)"], "run")
+    assert not is_alive(Path("pid").read_text())
+
+
+@adopts_orphans
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_stopping_the_checker_stops_everything(number):
+    Path("train.py").write_text(DAEMON + "open('ready', 'w').close(); time.sleep(300)")
+    command = [sys.executable, "-m", "truestep", "record", "--out", "run", f"{PYTHON} train.py"]
+    # A shell's background job starts with Ctrl-C ignored.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), "env": os.environ | {"TMPDIR": "."}}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as checker:
+        wait_until(Path("ready").exists)
+        checker.send_signal(number)
+        err = checker.communicate()[1]
+    if number == signal.SIGINT:
+        assert (checker.returncode, "Interrupted" in err, "the last thing I said" in err) == (2, True, True)
+        assert not is_alive(Path("pid").read_text())
+    wait_until(lambda: not is_alive(Path("pid").read_text()))
+    assert os.listdir("run") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--out", "full"], "not empty"),
+        (["--out", "full/mine"], "Cannot use"),
+        (["--json", "full/mine"], "exists"),
+        (["--json", "nowhere/v.json"], "does not exist"),
+        (["--plot", "v.txt"], ".png"),
+        (["--json", "v.png", "--plot", "v.png"], "same file"),
+        (["--steps", "0"], "1 or more"),
+        (["--timeout", "nan"], "positive"),
+        (["--tolerance", "-1"], "between 0 and 1"),
+        (["--candidate", " "], "empty"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(options, words, capsys):
+    Path("full").mkdir()
+    Path("full/mine").write_text("precious")
+    assert main(["check", "--reference", "touch ran", "--candidate", "touch ran", *options]) == 2
+    assert words in capsys.readouterr().err
+    assert (os.listdir(), Path("full/mine").read_text()) == (["full"], "precious")
+
+
+def test_a_process_without_an_optimizer_imports_nothing_more(monkeypatch):
+    Path("sitecustomize.py").write_text("OWNER = 'user'")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
+    code = (
+        "import sys, sitecustomize; open(sys.argv[1], 'w').write(repr((sitecustomize.OWNER, sys.path, {*sys.modules})))"
+    )
+    subprocess.run([sys.executable, "-c", code, "alone"], check=True)
+    with pytest.raises(check.CheckError, match="without an optimizer step"):
+        check.record([sys.executable, "-c", code, "recorded"], "run")
+    alone, recorded = (ast.literal_eval(Path(name).read_text()) for name in ("alone", "recorded"))
+    assert recorded[:2] == alone[:2] == ("user", alone[1])
+    assert {name.partition(".")[0] for name in recorded[2] - alone[2]} <= sys.stdlib_module_names

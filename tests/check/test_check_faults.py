@@ -1,0 +1,137 @@
+"""Faults planted in ordinary scripts are found and named, and sound scripts are not accused."""
+
+import pytest
+from check_runs import folder, record_all
+
+from harness.ranks import run
+from truestep import check
+
+# The reference's options, then the candidate's ranks and options.
+SOUND = {
+    "accumulation": ("", 1, "--accumulate 4"),
+    "float32 against float64": ("--precision float64", 1, ""),
+    "closure": ("--clip 0.1", 1, "--clip 0.1 --closure"),
+    "two optimizers": ("--optimizer two", 2, "--optimizer two --layout ddp"),
+    "fused kernel that unscales": ("", 1, "--precision scaler --optimizer fused"),
+    "DDP with uneven tokens": ("--uneven --clip 0.1", 2, "--uneven --clip 0.1 --layout ddp --accumulate 2"),
+    "DDP in float64": ("--precision float64", 2, "--precision float64 --layout ddp"),
+    "DDP under autocast": ("--precision autocast", 2, "--precision autocast --layout ddp --accumulate 2"),
+    "autocast against float32": ("", 2, "--precision autocast --layout ddp --accumulate 2"),
+    "autocast at a high rate": ("--lr 0.02", 2, "--lr 0.02 --precision autocast --layout ddp"),
+    "bf16 weights": ("--precision bfloat16", 2, "--precision bfloat16 --layout ddp --accumulate 2"),
+    "GradScaler": ("", 2, "--precision scaler --layout ddp"),
+    "reduced by hand": ("--optimizer SGD", 2, "--optimizer SGD --layout by-hand"),
+    "ZeroRedundancyOptimizer": ("", 2, "--layout zero"),
+    "FSDP1": ("--clip 0.1", 2, "--clip 0.1 --layout fsdp1"),
+    "FSDP1 with flat, tied parameters": ("--tied", 2, "--tied --layout fsdp1-flat"),
+    "FSDP1 in bf16": ("", 2, "--layout fsdp1 --precision policy"),
+    "FSDP2": ("--clip 0.1", 2, "--clip 0.1 --layout fsdp2"),
+    "FSDP2 in bf16": ("", 2, "--layout fsdp2 --precision policy"),
+    "tensor parallel": ("", 2, "--layout tp"),
+    "sequence parallel": ("", 2, "--layout sp"),
+    "HSDP": ("", 4, "--layout hsdp"),
+    "FSDP2 over tensor parallel": ("", 4, "--layout fsdp2-tp"),
+    "pipeline": ("", 2, "plain_pipeline"),
+    "interleaved pipeline": ("", 2, "plain_pipeline --interleaved"),
+    "pipeline with tied weights": ("--tied", 2, "plain_pipeline --tied"),
+    "pipeline that keeps the whole model": ("", 2, "plain_pipeline --keep-model"),
+}
+# Then the first step that differs, the cause, and words that the verdict must have.
+FAULTS = {
+    "mean of means": ("--uneven", 2, "--uneven --layout ddp --fault mean-of-means", 1, "weighting", "mean of means"),
+    "mean of means in bf16": (
+        *("--uneven", 2, "--uneven --layout fsdp2 --precision policy --fault mean-of-means"),
+        *(1, "weighting", "same rows"),
+    ),
+    "torch's schedule on uneven tokens": ("--uneven", 2, "plain_pipeline --uneven", 1, "weighting", "mean of means"),
+    "microbatches lost": ("", 2, "--layout ddp --accumulate 2 --fault lost", 1, "weighting", "gradient is lost"),
+    "sum over ranks": ("", 2, "--layout by-hand --fault summed", 1, "factor", "2.000, which is the world size (2)"),
+    "divided twice": ("", 4, "--layout hsdp --fault twice", 1, "factor", "0.2500, which is 1 ÷ the world size (4)"),
+    "accumulation undivided": (
+        "",
+        1,
+        "--accumulate 4 --fault undivided",
+        1,
+        "factor",
+        "4.000, which is a power of two",
+    ),
+    "schedule undivided": ("", 2, "plain_pipeline --fault unscaled", 1, "factor", "4.000"),
+    "loss scale left in": ("", 2, "--layout ddp --fault scale", 1, "factor", "1024.0, which is a power of two (2^10)"),
+    "a wrong count in bf16": ("", 1, "--precision autocast --fault three-quarters", 1, "factor", "which is 3/4"),
+    "short last window": ("", 2, "--layout ddp --fault short-window", 3, "factor", "0.5000"),
+    "experts undivided": ("", 2, "--layout by-hand --fault experts", 1, "factor on some", "world size (2)"),
+    "no_sync throughout": ("", 2, "--layout ddp --fault no-sync", 1, "copies", "on rank 0 and on rank 1"),
+    "forward around DDP": ("", 2, "--layout ddp --fault bypass", 1, "copies", "not reduced"),
+    "one weight unreduced": ("", 2, "--layout ddp --fault ignored", 1, "copies", "of '2.up.weight' is not"),
+    "tied weights unsummed": ("--tied", 2, "plain_pipeline --tied --fault untied", 1, "copies", "0.weight"),
+    "a rate for each rank": ("", 2, "--layout ddp --fault own-rate", 1, "copies", "another update on rank 1"),
+    "detached": ("", 2, "--layout ddp --fault detached", 1, "missing gradient", "'0.weight'"),
+    "left out of the optimizer": ("", 2, "--layout fsdp2 --fault left-out", 1, "missing gradient", "no optimizer"),
+    "no zero_grad": ("", 2, "--layout ddp --fault no-zero-grad", 2, "leftover gradients", "the candidate's"),
+    "no zero_grad, clipped": ("--clip 0.1", 1, "--clip 0.1 --fault no-zero-grad", 2, "leftover gradients", "zero_grad"),
+    "no zero_grad in the reference": ("--fault no-zero-grad", 1, "", 2, "leftover gradients", "the reference's"),
+    "clip of a shard": ("--clip 0.1", 2, "--clip 0.1 --layout fsdp1 --fault shard-clip", 1, "clip", "its own stage or"),
+    "clip of a stage": ("--clip 0.1", 2, "plain_pipeline --clip 0.1", 1, "clip", "its own stage or shard"),
+    "clip that does nothing": (
+        "--clip 0.1",
+        1,
+        "--clip 0.1 --fault spent-generator",
+        1,
+        "clip",
+        "0.1 in the reference",
+    ),
+    "another limit": ("--clip 0.1", 2, "--clip 0.2 --layout fsdp2", 1, "clip", "held to 0.2 in the candidate"),
+    "clip by value": ("", 1, "--fault value-clip", 1, "clip", "largest element"),
+    "NaN applied": ("", 2, "--layout ddp --fault nan", 2, "non-finite", "NaN"),
+    "one stage skips": ("", 2, "plain_pipeline --fault own-skip", 1, "skip", "1 on rank 1 and 0 on rank 0"),
+    "another seed": ("", 2, "--layout fsdp2 --seed 1", 1, "weights", "Different starting weights"),
+    "a seed for each rank": ("", 2, "--layout by-hand --fault own-seed", 1, "weights", "like each other"),
+    "another shuffle": ("", 2, "--layout ddp --fault shuffled", 1, "data", "0 of the reference's 8 rows"),
+    "no sampler": ("", 2, "--layout ddp --fault no-sampler", 1, "data", "saw the same rows"),
+    "dropout": ("--dropout 0.1", 2, "--dropout 0.1 --layout ddp", 1, "dropout", "reference and the candidate"),
+    "another rate": ("", 2, "--layout ddp --lr 0.002", 1, "update", "lr is 0.002 in the candidate"),
+    "a rate lost in bf16": ("--precision bfloat16", 1, "--precision bfloat16 --lr 0.0012", 1, "update", "lr is"),
+    "another optimizer": ("", 1, "--optimizer SGD", 1, "update", "SGD in the candidate"),
+    "a step too few": ("", 1, "--steps 2", 3, "steps", "took 3 steps"),
+}
+
+
+@pytest.fixture(scope="module")
+def verdict_on(tmp_path_factory):
+    home, cases = tmp_path_factory.mktemp("recordings"), [*SOUND.values(), *FAULTS.values()]
+    runs = {(1, case[0]) for case in cases} | {case[1:3] for case in cases}
+    for world in (1, 2, 4):
+        run(world, record_all, home, world, sorted(line for ranks, line in runs if ranks == world), timeout=600)
+    return lambda reference, *candidate: check.compare(folder(home, 1, reference), folder(home, *candidate))
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_script_is_not_accused(verdict_on, name):
+    verdict = verdict_on(*SOUND[name])
+    assert verdict.same, verdict
+    assert verdict.as_dict()["steps"] == 3
+    assert verdict.as_dict()["parameters"] == 19 - ("--tied" in SOUND[name][0])
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_found_and_named(verdict_on, name):
+    *runs, step, cause, words = FAULTS[name]
+    verdict = verdict_on(*runs)
+    assert (verdict.same, verdict.step, verdict.cause) == (False, step, cause), verdict
+    assert words in str(verdict)
+
+
+def test_a_sharded_run_can_be_the_reference(verdict_on, tmp_path_factory):
+    [home] = tmp_path_factory.getbasetemp().glob("recordings[0-9]*")
+    for world, line in [(2, "--layout tp"), (4, "--layout hsdp"), (2, "plain_pipeline --interleaved")]:
+        assert check.compare(folder(home, world, line), folder(home, 2, "plain_pipeline"))
+    assert check.compare(folder(home, 2, "plain_pipeline --tied"), folder(home, 1, "--tied"))
+    with pytest.raises(check.CheckError, match="reference's own ranks disagree"):
+        check.compare(folder(home, 2, "--layout ddp --fault no-sync"), folder(home, 1, ""))
+
+
+def test_the_table_has_the_worst_first(verdict_on):
+    lines = str(verdict_on(*FAULTS["experts undivided"][:3])).splitlines()
+    rows = [line.split() for line in lines[4:8]]
+    assert {row[0] for row in rows} == {"1.up.weight", "1.up.bias", "2.up.weight", "2.up.bias"}
+    assert {(row[1], row[2], row[5]) for row in rows} == {("gradient", "1", "2.000")}

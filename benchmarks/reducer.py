@@ -31,6 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     add_clock(parser)
     options = parser.parse_args()
     options.gpu = torch.cuda.device_count() >= options.ranks
@@ -49,7 +50,7 @@ def rank_main(rank, folder, options):
         torch.cuda.set_device(device)
     store = dist.FileStore(str(folder / "store"), options.ranks)
     dist.init_process_group("nccl" if options.gpu else "gloo", store=store, rank=rank, world_size=options.ranks)
-    rows = [[name, *measure(*case, device, options)] for name, case in CASES.items()]
+    rows = [[name, *measure(*CASES[name], device, options)] for name in options.only]
     if rank == 0:
         (folder / "results").write_text(json.dumps(rows))
     dist.barrier()

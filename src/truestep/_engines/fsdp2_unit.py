@@ -57,7 +57,7 @@ class Unit:
 
     def narrows(self, dtypes: Dtypes) -> bool:
         """Whether the wire is narrower than the gradients, which FSDP would then also sum in."""
-        trainable = self.trainable()
+        trainable = [] if dtypes.wire is None else self.trainable()
         return bool(trainable) and wire.is_narrower(
             dtypes.wire, self.grad_dtype(dtypes) or trainable[0].sharded_param.dtype
         )

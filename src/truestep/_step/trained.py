@@ -13,12 +13,13 @@ from truestep._engines import dtensor
 from truestep._engines.base import Dtypes
 from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
-from truestep._layout.sync import Mode, Sync
+from truestep._layout.sync import Mode, Sync, wrapper_reductions
 from truestep._norm.sums import LocalGradients
 from truestep._precision import contract, fold
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
 from truestep._step.totals import Totals
+from truestep.policies import LossScale
 
 
 def optimizers_of(optimizer: Any) -> list[torch.optim.Optimizer]:
@@ -49,6 +50,7 @@ class Trained:
         self._in_units = [h.param for h in self._holdings if h.wrapping and h.wrapping.engine.communicates_in_backward]
         self.dtypes = Dtypes()
         self._syncs: dict[object, Sync] = {}
+        self._reductions: dict[object, object] = {}
         self._places: list[tuple[torch.dtype, torch.device, tuple[int, ...]]] = []
         self._contract = contextlib.ExitStack()
         self._unverified = True
@@ -59,9 +61,19 @@ class Trained:
             self.close()
             raise
 
+    def listed(self) -> list[torch.Tensor]:
+        return [param for each in self.optimizers for group in each.param_groups for param in group["params"]]
+
+    def configured(self, clip: object, loss_scale: LossScale | None) -> LossScale | None:
+        """Given a Step's settings, the loss scale to use. An engine that steps its own optimizer may bring one."""
+        return loss_scale
+
+    def record(self, *, applied: bool, norm: float, loss: float | None) -> None:
+        """After every step, applied or skipped."""
+
     def refresh(self) -> bool:
         """Read the optimizers again. True if the ranks have yet to `verify` what was found."""
-        listed = [param for each in self.optimizers for group in each.param_groups for param in group["params"]]
+        listed = self.listed()
         index = self._layout._index
         if stranger := [param for param in listed if id(param) not in index]:
             raise ValueError(
@@ -113,7 +125,10 @@ class Trained:
     def sync(self, mode: Mode) -> Sync:
         # In the user's own loop the wrappers' settings may change at any time, and with them the factors.
         key = mode, tuple(engine.reduces_after_vote for engine in self._engines)
-        if mode != "driven" or key not in self._syncs:
+        own = [] if mode == "driven" else [self._holdings[index] for index in self.indices]
+        reductions = wrapper_reductions(own, self.dtypes, mode)
+        if key not in self._syncs or reductions != self._reductions[key]:
+            self._reductions[key] = reductions
             self._syncs[key] = self._layout._sync(self.indices, self.dtypes, mode)
         return self._syncs[key]
 

@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from truestep._engines import dtensor
 from truestep._engines.base import Wrapping
 from truestep._engines.fsdp1 import Fsdp1
+from truestep._engines.stepper import Piece, Stepper
 
 
 class Units(NamedTuple):
@@ -28,8 +30,20 @@ def is_flattened(param: torch.Tensor) -> bool:
     return bool(getattr(param, "_is_flat_param", False))
 
 
+def _piece(param: torch.Tensor, wrapping: Wrapping | None) -> Piece | None:
+    return wrapping.engine.piece(param) if wrapping and isinstance(wrapping.engine, Stepper) else None
+
+
+def local_weight(param: torch.Tensor, wrapping: Wrapping | None) -> torch.Tensor:
+    """The elements whose gradient this rank holds."""
+    piece = _piece(param, wrapping)
+    return dtensor.local(param) if piece is None else piece.values
+
+
 def units_of(param: torch.Tensor, local: torch.Tensor, wrapping: Wrapping | None) -> Units:
     """A tensor of fewer than two dimensions is one unit."""
+    if wrapping is not None and (piece := _piece(param, wrapping)) is not None:
+        return Units(*_grid(piece.shape), piece.start, wrapping.groups)
     if wrapping is not None and wrapping.shards and isinstance(wrapping.engine, Fsdp1):
         shape, start = _place_in_fsdp1(param, wrapping.engine)
         return Units(*_grid(shape), start, wrapping.groups[:1])

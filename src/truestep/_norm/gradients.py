@@ -9,7 +9,7 @@ import torch
 
 from truestep import _kernels
 from truestep._engines import c10d, dtensor
-from truestep._engines.units import Units, is_flattened, units_of
+from truestep._engines.units import Units, is_flattened, local_weight, units_of
 from truestep._errors import LayoutError
 from truestep._layout.layout import Layout
 from truestep._norm.sums import LocalGradients, Sums
@@ -114,7 +114,7 @@ class Gradients:
         found = dict(zip(local.indices, zip(local.tensors, local.factors, strict=True), strict=True))
         # FSDP1 leaves a parameter without a gradient on the ranks that hold none of it. They still join its sums.
         indices = [index for index, standing in enumerate(census.standings) if self._sums.reached[standing.whole]]
-        weights = [dtensor.local(holdings[index].param) for index in indices]
+        weights = [local_weight(holdings[index].param, holdings[index].wrapping) for index in indices]
         pairs = [found.get(index, (weight.new_empty(0), 1.0)) for index, weight in zip(indices, weights, strict=True)]
         grads, factors = [grad for grad, _ in pairs], [factor for _, factor in pairs]
         cap_units_(grads, factors, weights, [units[index] for index in indices], ratio, floor)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from truestep._layout.layout import Layout
+from truestep._norm import kept
 from truestep._norm.measure import local_grads
 from truestep._norm.scope import Parameters, resolve
 from truestep._norm.sums import LocalGradients, Sums, Wanted, local_sums
@@ -58,6 +59,8 @@ def grad_stats(model: Parameters, *, layout: Layout | None = None) -> GradStats:
     >>> stats.norms, stats.zeros, stats.nonfinite
     ({'weight': 3.0, 'bias': 1.0}, 1, [])
     """
+    if kept.applies(model):
+        return stats_of(kept.sums_of(model, layout, lambda: Wanted(zeros=True))[0])
     copies, params, indices = resolve(model, layout, "taking gradient statistics")
     found = {index: grad for index, grad in zip(indices, local_grads(params), strict=True) if grad is not None}
     gradients = LocalGradients(tuple(found), list(found.values()), [1.0] * len(found), list(found))

@@ -76,8 +76,8 @@ class Accumulate:
             loss, is_mean = tally.add_loss(result, real=real)
             if loss is None and passes.needs_every_backward:
                 raise ValueError(
-                    "The loss has no gradient, but under FSDP every rank must run every backward. Where there is "
-                    "nothing to learn from, return 0 × the model's output."
+                    "The loss has no gradient, but under FSDP or ZeRO every rank must run every backward. Where "
+                    "there is nothing to learn from, return 0 × the model's output."
                 )
             factor = self._state.scale / (provisional if is_mean else 1) if real else 0.0
             return None if loss is None else scaled(loss, factor)

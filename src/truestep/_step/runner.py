@@ -56,7 +56,11 @@ class Runner:
             named = self.layout._control.gather("naming metrics", new or None)
             metrics += sorted({(name, kind) for found in named for name, kind in found or ()})
             totals = self.once(lambda: totals.again(metrics))
-        totals.check()
+        try:
+            totals.check()
+        except Exception:
+            self.release()  # Wrappers that ran out of order may have kept weights that they gathered wrongly.
+            raise
         return totals
 
     def release(self) -> None:

@@ -20,6 +20,7 @@ from truestep._precision import divisor
 from truestep._report import Report
 from truestep._step import settings, transport
 from truestep._step.accumulate import Accumulate, scaled
+from truestep._step.engine_trained import trained_by
 from truestep._step.hosts import Hosts
 from truestep._step.passes import Share
 from truestep._step.preflight import Preflight
@@ -27,7 +28,6 @@ from truestep._step.runner import Runner
 from truestep._step.state import State
 from truestep._step.tally import Metric
 from truestep._step.totals import Signals, Totals
-from truestep._step.trained import Trained
 from truestep._step.update import Update
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip, whole_number
@@ -89,7 +89,8 @@ class Step:
             hosts = self._hosts = Hosts(optimizer, settings.loss_scale(loss_scale))
             optimizer, loss_scale = hosts.optimizers, hosts.loss_scale
             state = self._state = State(settings.clip(clip), settings.skip(skip), loss_scale)
-            trained = Trained(self.layout, optimizer, grad_dtype, reduce_dtype)
+            trained = trained_by(self.layout, optimizer, grad_dtype, reduce_dtype)
+            state.loss_scale = trained.configured(clip, state.loss_scale)
         self.layout._make_groups(self.layout._routes.data)
         state.clip._bind(Weights(self.layout))
         runner = self._runner = Runner(model, self.layout, trained, splitting)

@@ -116,8 +116,8 @@ class Totals:
         """A collective. Raises on every rank if the sums show that the result would be wrong."""
         if self["unit_order"]:
             raise StepError(
-                "The ranks ran different FSDP units, or ran them in different orders, and so exchanged the wrong "
-                "weights. Run every unit on every rank: give an idle one a dummy input and add 0 × its output."
+                "The ranks ran different FSDP units or ZeRO 3 modules, or in different orders, and so exchanged the "
+                "wrong weights. Run each on every rank: give an idle one a dummy input and add 0 × its output."
             )
         if self._copies.in_doubt(self.sums.total, self.sums.drift, self.sums.unchecked):
             self._copies.check_gradients(self.gradients.indices, self.gradients.tensors)

@@ -45,6 +45,7 @@ class Update:
         if reason is None:
             note = "Some weights may have been updated and others not: restart from a checkpoint."
             clipped = self._runner.once(lambda: self._clip_and_step(totals, unscale), note)
+        self._trained.record(applied=reason is None, norm=norm, loss=loss)
         if state.loss_scale is not None and (reason is None or not totals.is_finite):
             state.loss_scale._update(overflow=not totals.is_finite)
         self._count(reason)

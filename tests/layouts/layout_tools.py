@@ -30,11 +30,16 @@ def tokens_of(microbatch):
     return microbatch["tokens"]
 
 
-class Chain(nn.ModuleDict):
+class Chain(nn.Module):
     """Parts that each take what the one before returned. A stage is a Chain of some of them."""
 
+    def __init__(self, parts=()):
+        super().__init__()
+        for name, part in dict(parts).items():
+            self.add_module(name, part)
+
     def forward(self, *values):
-        for part in self.values():
+        for part in self.children():
             output = part(*values)
             values = output if isinstance(output, tuple) else (output,)
         return output
@@ -51,7 +56,7 @@ class Staged:
 
     def __init__(self, whole, sizes, schedule="1F1B", group=None, wrap=None, tied=(), dynamic_shapes=False, **options):
         group = group or dist.group.WORLD
-        self.oracle, parts = Oracle(whole, clip=0.5), iter(whole.items())
+        self.oracle, parts = Oracle(whole, clip=0.5), whole.named_children()
         stages = [copy.deepcopy(Chain([next(parts) for _ in range(size)])) for size in sizes]
         rank = group.rank()
         v_shaped = schedule in ("ZBVZeroBubble", "DualPipeV")

@@ -117,7 +117,7 @@ def wrong_ties():
     with refused("one seed or one checkpoint", *staged.modules):
         staged.follow()
     whole = chain(Block())
-    whole["part2"].weight = whole["part0"].weight
+    whole.part2.weight = whole.part0.weight
     staged = Staged(whole, [2, 1], tied=tied)
     staged.modules[0].requires_grad_(rank == 0)
     with refused("requires_grad alike", *staged.modules):

@@ -23,7 +23,7 @@ def frozen_and_empty(schedule):
     for frozen in ([0], [0, 1], [3], [1, 3]):
         whole = chain(Block(), nn.Tanh())
         for index in frozen:
-            whole[f"part{index}"].requires_grad_(False)
+            whole.get_submodule(f"part{index}").requires_grad_(False)
         staged = Staged(whole, [1, 1, 1, 1], schedule, microbatch=2)
         reports = [staged.follow(make_batch(5, seed)) for seed in range(2)]
     return [(report.loss, report.grad_norm, report.metrics) for report in reports]
@@ -48,9 +48,9 @@ def frozen_or_empty_under_wrappers():
     for wrap in wrappers.values():
         for frozen, sizes in (("part0", [1, 3]), ("part2", [2, 2]), (None, [3, 1])):
             whole = chain(Block())
-            whole["part3"] = nn.Tanh()
+            whole.part3 = nn.Tanh()
             if frozen:
-                whole[frozen].requires_grad_(False)
+                whole.get_submodule(frozen).requires_grad_(False)
             staged = Staged(whole, sizes, group=mesh.get_group("a"), wrap=wrap)
             staged.follow(batch, half_of(batch, mesh["b"].get_local_rank()))
 
@@ -63,8 +63,8 @@ def unfrozen_later():
     staged = Staged(chain(Block()), [1, 2])
     for trained in (False, True, False):
         for model in (staged.oracle.model, *staged.modules):
-            if "part0" in model:
-                model["part0"].requires_grad_(trained)
+            if hasattr(model, "part0"):
+                model.part0.requires_grad_(trained)
         staged.follow()
 
 
@@ -238,10 +238,10 @@ def test_tied_weights_stay_bit_equal(ranks, layouts):
 
 def one_parameter_in_two_stages():
     whole = chain(Block(), Block())
-    whole["part3"].weight = whole["part0"].weight
+    whole.part3.weight = whole.part0.weight
     staged = Staged(whole, [1, 1, 1, 1], "ZBVZeroBubble", tied=TIED)
     if dist.get_rank() == 0:
-        staged.modules[1]["part3"].weight = staged.modules[0]["part0"].weight
+        staged.modules[1].part3.weight = staged.modules[0].part0.weight
     params = {param: None for module in staged.modules for param in module.parameters()}
     staged.step = Step(staged.pipe, sgd(list(params)), clip=0.5)
     staged.follow()

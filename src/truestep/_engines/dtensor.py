@@ -10,9 +10,12 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from truestep._engines.c10d import Ranks
+
+# The usual placements, which leave nothing to be summed.
+_WHOLE_VALUES = frozenset({Shard, Replicate})
 
 
 class Spread(NamedTuple):
@@ -95,6 +98,8 @@ def leave_to_sum(param: torch.Tensor, groups: Sequence[dist.ProcessGroup]) -> No
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that holds this rank's values. Writing to it changes `tensor`."""
+    if type(tensor) is torch.Tensor:  # isinstance is slow on tensors.
+        return tensor
     if isinstance(tensor, DTensor):
         tensor = tensor._local_tensor
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
@@ -106,10 +111,14 @@ def local_grad(param: torch.Tensor) -> torch.Tensor | None:
     A gradient with other placements is redistributed first and stored back. That is a collective over its mesh.
     """
     grad = param.grad
+    if grad is None or type(grad) is torch.Tensor:
+        return grad
     if not isinstance(grad, DTensor):
-        return grad if grad is None else local(grad)
+        return local(grad)
     assert isinstance(param, DTensor)
     placements = param._spec.placements
+    if grad._spec.placements == placements and _WHOLE_VALUES.issuperset(map(type, placements)):
+        return local(grad._local_tensor)
     if any(placement.is_partial() for placement in placements):
         placements = tuple(Replicate() if placement.is_partial() else placement for placement in placements)
     if grad._spec.placements != placements:

@@ -130,7 +130,7 @@ class Copies:
     ) -> set[int]:
         """Returns the pieces that were equal and not zero."""
         standings = self.census.standings
-        marks = {index: torch.zeros(4, dtype=torch.float64, device=CPU) for index in range(len(standings))}
+        marks = dict.fromkeys(range(len(standings)), torch.zeros(4, dtype=torch.float64, device=CPU))
         with self.control.together(_TOPIC, LayoutError):
             if objection is not None:
                 raise LayoutError(objection)

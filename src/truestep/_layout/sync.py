@@ -138,6 +138,11 @@ def _covered(param: torch.Tensor, *sums: Ranks) -> list[dist.ProcessGroup]:
     return [group for group in groups if any(set(ranks).issuperset(c10d.ranks_of(group)) for ranks in sums)]
 
 
+def wrapper_reductions(holdings: Sequence[Holding], dtypes: Dtypes, mode: Mode) -> list[Reduction]:
+    """All that a `Sync` takes from the wrappers' settings."""
+    return [_wrapper_reduction(holding, dtypes, mode) for holding in holdings]
+
+
 def _wrapper_reduction(holding: Holding, dtypes: Dtypes, mode: Mode) -> Reduction:
     if holding.wrapping is None or holding.wrapping.ignored or mode == "declared":
         return Reduction()

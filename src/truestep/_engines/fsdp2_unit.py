@@ -57,7 +57,7 @@ class Unit:
 
     def narrows(self, dtypes: Dtypes) -> bool:
         """Whether the wire is narrower than the gradients, which FSDP would then also sum in."""
-        trainable = [] if dtypes.wire is None else self.trainable()
+        trainable = self.trainable()
         return bool(trainable) and wire.is_narrower(
             dtypes.wire, self.grad_dtype(dtypes) or trainable[0].sharded_param.dtype
         )
@@ -69,7 +69,7 @@ class Unit:
 
     def reduction(self, dtypes: Dtypes, driven: bool) -> Reduction:
         ranks = self.ranks
-        if self.narrows(dtypes):
+        if dtypes.wire is not None and self.narrows(dtypes):  # Asked for each parameter, and `narrows` lists them all.
             ranks = tuple(sorted(c10d.ranks_of(self.without_replicas.shard_process_group)))
         factor = None if driven else self.group.gradient_divide_factor
         return Reduction(ranks, factor or len(ranks), chosen=factor is not None)

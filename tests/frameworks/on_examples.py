@@ -22,9 +22,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def printed_losses(name):
-    with mock.patch.object(sys, "path", [str(ROOT / "examples"), *sys.path]):
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(str(ROOT / "examples" / name))
+    path = [str(ROOT / "examples"), *sys.path]
+    with mock.patch.object(sys, "path", path), contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(ROOT / "examples" / name))
     found = [[float(loss) for loss in re.findall(r"\bloss[': ]+([\d.]+)", output.getvalue())]]
     dist.broadcast_object_list(found)
     return found[0]

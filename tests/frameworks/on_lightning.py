@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 from harness.faults import Fault
 from harness.model import Block, Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
-from truestep import Step, StepError
+from truestep import Layout, Step, StepError
 from truestep.integrations.lightning import TruestepPrecision
 
 BATCHES = [make_batch(8, seed) for seed in range(3)]
@@ -37,6 +38,7 @@ STRATEGIES = {
     "ddp": lambda: "ddp",
     "fsdp1": lambda: FsdpOnCpu(auto_wrap_policy={Block}),
     "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+    "by hand": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
     "tp": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
 }
 
@@ -195,6 +197,31 @@ def case_plugin_with_two_optimizers_stepped_by_hand():
     norm = [oracle.step(batch)[1] for batch in BATCHES][-1]
     oracle.assert_same_change(module.weights, 5e-3)
     assert math.hypot(*(trainer.callback_metrics[f"grad_norm/{i}"] for i in (0, 1))) == pytest.approx(norm, rel=5e-3)
+
+
+def case_plugin_sums_what_its_layout_declares_partial():
+    module, oracle = Automatic("by hand"), Oracle(Net(), clip=CLIP)
+    module.training_step = lambda batch: module.loss(batch) / 2
+    fit(
+        module,
+        plugin("16-mixed", layout=lambda model: Layout(model, partial={"*": dist.group.WORLD})),
+        gradient_clip_val=CLIP,
+    )
+    assert module.norms == pytest.approx([oracle.step(batch)[1] for batch in BATCHES], rel=5e-3)
+    oracle.assert_same_change(module.weights, 5e-3)
+
+
+def case_plugin_with_16_bit_weights():
+    for precision, dtype in (("bf16-true", torch.bfloat16), ("16-true", torch.float16)):
+        module, oracle = Automatic("ddp"), Oracle(Net().to(dtype), clip=CLIP)
+        fit(module, plugin(precision), batches=BATCHES[:1], gradient_clip_val=CLIP)
+        assert module.norms == pytest.approx([oracle.step(BATCHES[0])[1]], rel=2e-2)
+        assert {weight.dtype for weight in module.weights.values()} == {dtype}
+
+
+def case_an_untested_version_is_named():
+    with mock.patch("lightning.__version__", "9.0.1"), pytest.warns(UserWarning, match="lightning .* not 9.0.1"):
+        plugin()
 
 
 def case_plugin_gives_up_after_endless_skips():

@@ -6,6 +6,7 @@ import json
 import math
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -59,7 +60,7 @@ def make_trainer(model, kind=Trainer, rows=ROWS, extra=None, **options):
         "disable_tqdm": True,
     }
     extra = extra or {}
-    if "optim" not in options and "fsdp" in options:  # Trainer takes no ready optimizer for FSDP.
+    if "optim" not in options and options.keys() & {"fsdp", "deepspeed"}:  # These take no ready optimizer.
         extra = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.5}), **extra}
     elif "optim" not in options:
         extra = {"optimizers": (sgd([param for param in model.parameters() if param.requires_grad]), None), **extra}
@@ -325,7 +326,20 @@ def case_what_would_be_wrong_is_refused():
 
     with pytest.raises(ValueError, match="Divide it by num_items_in_batch"):
         make_trainer(make_model(), extra={"compute_loss_func": total}).train()
+
+    class Counting(transformers.Trainer):
+        def get_batch_samples(self, *args):
+            return super().get_batch_samples(*args)[0], 16
+
+    for bases, members in [((TrainerMixin, Counting), {}), ((Trainer,), {"_get_num_items_in_batch": print})]:
+        with pytest.raises(ValueError, match="counts num_items_in_batch itself"):
+            make_trainer(make_model(), type("OwnCount", bases, members)).train()
     with pytest.raises(ValueError, match="steps during the backward"):
         make_trainer(make_model(), optim="galore_adamw_layerwise")
     with pytest.raises(ValueError, match="sets Step's split itself"):
         make_trainer(make_model(), extra={"step_options": {"split": print}})
+
+
+def case_an_untested_version_is_named():
+    with mock.patch("transformers.__version__", "9.0.1"), pytest.warns(UserWarning, match="transformers .* not 9.0.1"):
+        make_trainer(make_model())

@@ -1,4 +1,4 @@
-"""The `case_` functions of the `on_*.py` files, on two ranks. Importing the frameworks is slow, so all share a start."""
+"""The `case_` functions of the `on_*.py` files, on two ranks. The frameworks import slowly, so all share a start."""
 
 import ast
 import gc
@@ -17,6 +17,7 @@ CASES = [
     f"{file.stem}.{node.name}"
     for file in sorted(Path(__file__).parent.glob("on_*.py"))
     for node in ast.parse(file.read_text(encoding="utf-8")).body
+    if file.stem != "on_zero" or importlib.util.find_spec("deepspeed")
     if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
 ]
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]

@@ -44,3 +44,5 @@ class Accelerate(Host):
         # A prepared scheduler stands still after a skipped step, and any scheduler warns if it has seen no step.
         self._wrapper._is_overflow = not applied
         self._wrapper._opt_called = True
+        if self.optimizer is None:  # DeepSpeed's wrapper asks what it wraps.
+            self._wrapper.__has_overflow__, self._wrapper.optimizer.overflow = True, not applied

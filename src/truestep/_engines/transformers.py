@@ -14,6 +14,7 @@ from truestep._engines.base import replaced
 from truestep._engines.frameworks import require_known
 
 _CALLBACKS = ("on_pre_optimizer_step", "on_optimizer_step")
+_OWN_COUNT = "a subclass that counts num_items_in_batch itself. Remove that, and return a mean from compute_loss"
 
 
 class Seams:
@@ -59,7 +60,7 @@ def require_supported(trainer: Any) -> None:
     optimizer = str(getattr(args.optim, "value", args.optim))
     unsupported = {
         "DataParallel. Launch with torchrun, or make one GPU visible": args.n_gpu > 1,
-        "DeepSpeed. Use FSDP, or Step(engine) in a loop of your own": trainer.is_deepspeed_enabled,
+        _OWN_COUNT: type(trainer)._get_num_items_in_batch is not transformers.Trainer._get_num_items_in_batch,
         "XLA. Use the stock Trainer": is_torch_xla_available() and args.device.type == "xla",
         "SageMaker's model parallelism. Use FSDP": is_sagemaker_mp_enabled(),
         "context or sequence parallelism. Use Step with Layout(data=) in a loop of your own": parallelism is not None
@@ -74,9 +75,13 @@ def require_supported(trainer: Any) -> None:
         raise ValueError(f"truestep's Trainer does not work with {found[0]}.")
 
 
-def without_counting(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """Spares a training window Trainer's own count and its collective. Evaluation still uses them."""
-    return replaced(trainer, _get_num_items_in_batch=lambda *_: None)
+def window_of(trainer: Any, get_batch_samples: Callable[[], Any]) -> tuple[list[Any], None]:
+    """A training window, without Trainer's own count and its collective. Evaluation still uses them."""
+    with replaced(trainer, _get_num_items_in_batch=lambda *_: None):
+        batches, count = get_batch_samples()
+    if count is not None:
+        raise ValueError(f"truestep's Trainer does not work with {_OWN_COUNT}.")
+    return batches, None
 
 
 def loss_of(trainer: Any, training_step: Callable[[], object]) -> torch.Tensor:
@@ -113,7 +118,7 @@ def optimizer_callbacks(trainer: Any) -> Iterator[list[str]]:
 
     with contextlib.ExitStack() as stack:
         # Only where there is a listener: with a hook, a fused optimizer cannot take over the clip's multiply.
-        if any(_listens(callback) for callback in handler.callbacks):
+        if not trainer.is_deepspeed_enabled and any(_listens(callback) for callback in handler.callbacks):
             stack.enter_context(inner.register_step_pre_hook(hook_for(_CALLBACKS[0])))
             stack.enter_context(inner.register_step_post_hook(hook_for(_CALLBACKS[1])))
         yield ran

@@ -108,8 +108,8 @@ class TrainerMixin(engine.Seams):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Start an accumulation window."""
         self._window, self._stepped = [], False
-        with engine.without_counting(self):
-            return super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        inherited = super().get_batch_samples  # type: ignore[misc]
+        return engine.window_of(self, lambda: inherited(*args, **kwargs))
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: object = None) -> torch.Tensor:
         """Keep the inputs until the window's last, then take the whole step. The losses returned sum to the step's."""
@@ -174,8 +174,8 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     >>> rows = [{"input_ids": [5, 6, 7, 8], "labels": [5, 6, 7, 8]}] * 2
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     trainer = Trainer(model, transformers.TrainingArguments(folder, max_steps=1), train_dataset=rows)
-    ...     _ = trainer.train()  # doctest: +ELLIPSIS
-    {...}
+    ...     trainer.remove_callback(transformers.ProgressCallback)
+    ...     _ = trainer.train()
     >>> trainer.last_report.applied
     True
     """

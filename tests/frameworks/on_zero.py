@@ -1,0 +1,69 @@
+"""DeepSpeed's engine, as Trainer and Accelerate build it."""
+
+import math
+import os
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
+from framework_setup import collate, make_model, oracle_of, sgd
+from on_accelerate import ROWS, share
+from on_trainer import logged, make_trainer, windows
+
+from harness.faults import Fault
+from truestep import Step
+from truestep.integrations.transformers import causal_lm_loss
+
+# Accelerate finds the ranks of a CPU job only with cpu=True, and then leaves DeepSpeed out.
+on_cpu_ranks = mock.patch.object(PartialState, "_prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_CPU))
+
+
+def config(stage):
+    del os.environ["ACCELERATE_USE_CPU"]
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
+    return {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": 2,
+        "zero_optimization": {"stage": stage},
+    }
+
+
+def weights_of(model):
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return {name: safe_get_full_fp32_param(param) for name, param in model.named_parameters()}
+
+
+@on_cpu_ranks
+def case_trainer_recovers_skips_and_resumes():
+    options = {"deepspeed": config(2), "use_cpu": False, "save_strategy": "steps", "save_steps": 2}
+    model = make_model("gpt2")
+    oracle, trainer = oracle_of(model), make_trainer(model, **options)
+    Fault(model.transformer.h[0].mlp, "backward", lambda rows: rows > 2 and dist.get_rank() == 1)
+    Fault(model.lm_head, "backward", lambda _: trainer.state.global_step == 1 and dist.get_rank() == 1, error=None)
+    trainer.train()
+    norms = [oracle.step(window)[1] for window in windows()[::2]]
+    oracle.assert_same_change(weights_of(model))
+    assert logged(trainer, "grad_norm") == pytest.approx([norms[0], math.nan, norms[1]], rel=1e-5, nan_ok=True)
+    assert (trainer.last_report.microbatch, trainer.lr_scheduler.last_epoch) == (2, 2)
+    dist.barrier()
+    model = make_model("gpt2")
+    make_trainer(model, **options).train("out/checkpoint-2")
+    oracle.assert_same_change(weights_of(model))
+
+
+@on_cpu_ranks
+def case_accelerate():
+    model = make_model("llama")
+    oracle = oracle_of(model)
+    plugin = DeepSpeedPlugin(hf_ds_config=config(3), zero3_init_flag=False)
+    accelerator = Accelerator(deepspeed_plugin=plugin)
+    engine, optimizer = accelerator.prepare(model, sgd(model.parameters()))
+    with Step(engine, optimizer, clip=0.5) as step:
+        for _ in range(2):
+            oracle.follow(step(causal_lm_loss(engine), share()), collate(ROWS))
+    oracle.assert_same_change(weights_of(model))

@@ -16,6 +16,12 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
 
 
+def selected(request, cases):
+    """Those that this run of pytest is going to test, so that `-k` records no others."""
+    names = {item.callspec.id for item in request.session.items if hasattr(item, "callspec")}
+    return [case for name, case in cases.items() if name in names]
+
+
 def folder(home, world, line):
     return home / f"{world} {line}"
 

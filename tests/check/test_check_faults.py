@@ -97,11 +97,16 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def verdict_on(tmp_path_factory):
+def home(tmp_path_factory):
     home, cases = tmp_path_factory.mktemp("recordings"), [*SOUND.values(), *FAULTS.values()]
     runs = {(1, case[0]) for case in cases} | {case[1:3] for case in cases}
     for world in (1, 2, 4):
         run(world, record_all, home, world, sorted(line for ranks, line in runs if ranks == world), timeout=600)
+    return home
+
+
+@pytest.fixture
+def verdict_on(home):
     return lambda reference, *candidate: check.compare(folder(home, 1, reference), folder(home, *candidate))
 
 
@@ -121,8 +126,7 @@ def test_a_fault_is_found_and_named(verdict_on, name):
     assert words in str(verdict)
 
 
-def test_a_sharded_run_can_be_the_reference(verdict_on, tmp_path_factory):
-    [home] = tmp_path_factory.getbasetemp().glob("recordings[0-9]*")
+def test_a_sharded_run_can_be_the_reference(home):
     for world, line in [(2, "--layout tp"), (4, "--layout hsdp"), (2, "plain_pipeline --interleaved")]:
         assert check.compare(folder(home, world, line), folder(home, 2, "plain_pipeline"))
     assert check.compare(folder(home, 2, "plain_pipeline --tied"), folder(home, 1, "--tied"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from check_runs import LOOPBACK, SCRIPTS, folder, record_all, torchrun
+from check_runs import LOOPBACK, SCRIPTS, folder, record_all, selected, torchrun
 
 from harness.ranks import run
 from truestep import check
@@ -29,7 +29,9 @@ STOCK = {
     "Lightning, last window": ("--short", 1, "stock_lightning --short", "factor", "0.5000"),
     "Lightning, NaN": (GUARDED, 1, "stock_lightning --nan", "non-finite", "step 2"),
     **{f"ZeRO {n}": ("--clip 0.1", 2, f"stock_deepspeed --stage {n} --clip 0.1", None, "") for n in range(4)},
-    **{f"ZeRO {n} in bf16": ("", 2, f"stock_deepspeed --stage {n} --bf16", None, "") for n in range(4)},
+    **{f"ZeRO {n} in bf16": ("", 2, f"stock_deepspeed --stage {n} --bf16", None, "") for n in (1, 2, 3)},
+    # It steps the optimizer on zeros when it is built, so Adam corrects its bias as for a second step: 0.744.
+    "ZeRO 0 in bf16": ("", 2, "stock_deepspeed --stage 0 --bf16", "update", "0.74"),
     "DeepSpeed pipeline": ("", 2, "stock_deepspeed --pipeline", None, ""),
     "DeepSpeed, uneven tokens": ("--uneven", 2, "stock_deepspeed --stage 2 --uneven", "weighting", "mean of means"),
     "DeepSpeed, NaN": (GUARDED, 2, "stock_deepspeed --nan", "non-finite", "step 2"),
@@ -58,9 +60,9 @@ def as_launched(home, world, lines):
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def home(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("stock")
-    runs = [each for case in STOCK.values() if installed(case[2]) for each in ((1, case[0]), case[1:3])]
+    runs = [each for case in selected(request, STOCK) if installed(case[2]) for each in ((1, case[0]), case[1:3])]
     for world in (1, 2):
         run(world, as_launched, home, world, list({line: 0 for ranks, line in runs if ranks == world}), timeout=1200)
     return home

@@ -104,7 +104,7 @@ class Case:
             if gone:
                 held = any((each.copy if run == "candidate" else each.pair.reference).steps for each in gone)
                 why = "the backward pass does not reach it, or it is cleared before the step"
-                why = why if held else "it is frozen, or no optimizer holds it"
+                why = why if held else "it is frozen, or no optimizer steps it"
                 return f"A missing gradient: the {run} has none, or only zeros, for {_names(gone)}. Likely {why}."
         return None
 
@@ -177,9 +177,10 @@ class Case:
             return None
         listed = [f"{self._text(factor)}, on {_names(group)}" for factor, group in groups.items()]
         rest = len({each.pair.name for each in self._now.gradients} - {each.pair.name for each in self._wrong})
+        more = "; and more" if len(listed) > 3 else ""
         agree = f" The other {counted(rest, 'parameter')} agree{'s' * (rest == 1)}." if rest else ""
         return (
-            f"A factor on some parameters: candidate ÷ reference = {'; '.join(listed[:3])}{'; ...' * (len(listed) > 3)}."
+            f"A factor on some parameters: candidate ÷ reference = {'; '.join(listed[:3])}{more}."
             f"{agree} Look for parameters that are reduced or clipped apart, such as experts or a stage."
         )
 
@@ -266,9 +267,10 @@ class Case:
                 "still applies weight decay and momentum."
             )
         factor = factor_of(wrong)
+        hint = "Look at the optimizer's state, such as its count of steps, and at what it does with shards."
         if factor is not None and all(each.fits(factor) for each in wrong):
-            return f"{start}: for {_names(wrong)}, candidate ÷ reference = {self._text(factor)}."
-        return f"{start} in {_names(wrong)}. Look at the optimizer's state, and at what it does with shards."
+            return f"{start}: for {_names(wrong)}, candidate ÷ reference = {self._text(factor)}. {hint}"
+        return f"{start} in {_names(wrong)}. {hint}"
 
 
 def _setting(value: object) -> str:

@@ -129,7 +129,9 @@ class Comparison:
     def _weights(self, pair: Pair, copy: Copy) -> Measured:
         """The starting weights, and later what was done to them between two steps."""
         ours, theirs = (each.at(self.step).before[HEAD:] for each in (pair.reference, copy))
-        allowed = weight_tolerance(pair.reference, copy) * norm(ours)
+        allowed = weight_tolerance(pair.reference, copy) * math.sqrt(
+            float(pair.reference.at(self.step).before[SQUARES])
+        )
         if self.earlier:
             old, their_old = (each.at(self.step - 1).after[HEAD:] for each in (pair.reference, copy))
             # Weights that are clamped or normalised between steps take their earlier differences with them.
@@ -141,7 +143,8 @@ class Comparison:
         ours, theirs = (each.at(self.step).gradient[HEAD:] for each in (pair.reference, copy))
         relative = self.precision.tolerance + self._slack
         noise = (self.precision.noise + self._slack) * self._typical * math.sqrt(copy.elements)
-        measured = Measured(pair, copy, ours, theirs, relative * norm(ours))
+        size = math.sqrt(float(pair.reference.at(self.step).gradient[SQUARES]))
+        measured = Measured(pair, copy, ours, theirs, relative * size)
         # Noise does not point the reference's way, so a multiple of a gradient is wrong however small both are.
         factor = measured.factor
         if factor and copy.elements >= 16 and measured._replace(allowed=min(relative, 0.1) * norm(ours)).fits(factor):
@@ -175,7 +178,8 @@ class Comparison:
         if (factor := factor_of(self.gradients)) is not None:
             allowed = self.precision.scale + self._slack
             found.append(Difference(WHOLE_MODEL, self.step, "gradient", abs(factor - 1), allowed, factor, ()))
-        ours, theirs = (math.hypot(*(norm(each[side]) for each in self.updates)) for side in (2, 3))  # type: ignore[arg-type]
+        ours = math.hypot(*(norm(each.ours) for each in self.updates))
+        theirs = math.hypot(*(norm(each.theirs) for each in self.updates))
         if ours:
             allowed = max(self.precision.tolerance, 0.05) + math.hypot(*map(self._rounding, self.updates)) / ours
             found.append(

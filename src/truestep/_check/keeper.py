@@ -60,16 +60,17 @@ def _end_all() -> None:
 def main(command: str) -> int:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    # A handler that raised could cut the cleaning up short.
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     try:
         # In a group of its own, or a script that signals its group would end this process too.
         shell = subprocess.Popen(command, shell=True, stdin=subprocess.DEVNULL, start_new_session=True)
-        while shell.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+        while shell.poll() is None and not signals and not select.select([sys.stdin], [], [], 0.05)[0]:
             pass
         status = shell.returncode or 0
         return 128 - status if status < 0 else status
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _end_all()
 
 

@@ -145,6 +145,8 @@ def _problem(statuses: Statuses, steps: int, ended: int | None, timeout: float) 
             "ended without an optimizer step. The recorder follows torch.optim.Optimizer and its subclasses, and "
             "gets in through PYTHONPATH: `python -I`, `python -E` and containers keep it out."
         )
+    if len(statuses) < (here := max(each["here"] for each in statuses.values())):
+        return f"ended with only {len(statuses)} of its {here} ranks having taken an optimizer step."
     return None
 
 

@@ -111,7 +111,7 @@ class Recorder:
         if (factor := observe_hooks.pending_factor(optimizer, kwargs)) is None:
             return
         if self.writer is None or any(id(tensor) not in self._parts for tensor, _ in held):
-            self._survey([tensor for tensor, _ in held])
+            self._survey([tensor for tensor, _ in held], optimizer)
         self._taken = []
         settings = {id(group): _settings(optimizer, group) for group in optimizer.param_groups}
         for tensor, group in held:
@@ -132,8 +132,8 @@ class Recorder:
         result[sketch.HEAD :] *= factor
         return result
 
-    def _survey(self, held: list[torch.Tensor]) -> None:
-        survey = observe.Survey(held, self._evidence.modules.values())
+    def _survey(self, held: list[torch.Tensor], optimizer: Optimizer) -> None:
+        survey = observe.Survey(optimizer, held, self._evidence.modules.values())
         self._evidence.dtypes |= set(map(dtype_name, survey.dtypes))
         fresh = [part for part in survey.parts if id(part.holder) not in self._parts]
         for part in fresh:
@@ -145,15 +145,15 @@ class Recorder:
             header = {"rank": self.rank, "world": world, "steps": self._steps, "command": self._command}
             self.writer = archive.Writer(self._path(), header)
         self._width = sketch.width_for(world * sum(map(len, self._parts.values())) * 3 * self._steps)
-        others = [tensor for each in survey.optimizers for group in each.param_groups for tensor in group["params"]]
-        trained = {
-            id(each) for each in (*held, *others, *(part.holder for part in survey.hidden)) if each.requires_grad
-        }
+        now = {id(each) for each in (*held, *(part.holder for part in survey.hidden)) if each.requires_grad}
+        # This optimizer's own groups may hold master weights by now.
+        own = set(map(id, optimizer.param_groups))
+        groups = [group for each in survey.optimizers for group in each.param_groups if id(group) not in own]
+        trained = now | {id(tensor) for group in groups for tensor in group["params"] if tensor.requires_grad}
         self._awaited = {part for key in trained for part in self._parts.get(key, ())}
-        # The optimizer of another model, whose parts are found when it first steps.
-        self._unmet = trained - self._parts.keys() if not survey.hidden else set()
-        idle = [part for part in fresh if part not in self._awaited]
-        self._write([_Taken(part, {}, self._weights(part), None) for part in idle], {})
+        # The parts of another model are found when its optimizer first steps.
+        self._unmet = trained - self._parts.keys()
+        self._write([_Taken(part, {}, self._weights(part), None) for part in fresh if id(part.holder) not in now], {})
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._taken is None or not observe_hooks.is_training_step():
@@ -172,7 +172,7 @@ class Recorder:
         self._told()
 
     def _write(self, taken: list[_Taken], seen: dict[str, Any]) -> None:
-        """With nothing `seen`, these are parts that no optimizer holds: their step is 0."""
+        """With nothing `seen`, these are parts that no optimizer has stepped yet: their step is 0."""
         assert self.writer is not None
         fresh = [each.part for each in taken if each.part not in self._numbers]
         self._numbers |= {part: len(self._numbers) + index for index, part in enumerate(fresh)}

@@ -44,15 +44,19 @@ def _random_bytes(seed: bytes, count: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(hashlib.shake_128(b"truestep " + seed).digest(count)), dtype=torch.uint8)
 
 
-def _signs(seed: bytes, count: int) -> torch.Tensor:
-    return (_random_bytes(seed, count) & 1).double() * 2 - 1
-
-
 @functools.cache
-def _table() -> tuple[torch.Tensor, torch.Tensor]:
+def _tables() -> tuple[torch.Tensor, torch.Tensor]:
+    """The signs, in which each run of `_PERIOD` is as likely as its negative, and the buckets."""
+    signs = (_random_bytes(b"signs", 2**15) & 1).double() * 2 - 1
     buckets = _random_bytes(b"buckets", _PERIOD).long()
     buckets[:WIDEST] = torch.arange(WIDEST, device="cpu")
-    return _signs(b"signs", _PERIOD), buckets
+    return torch.cat([signs, -signs, signs[:_PERIOD]]), buckets
+
+
+def _shifts(elements: int) -> torch.Tensor:
+    """Where in the signs each period starts. With one start for all, equal periods would cancel or pile up."""
+    high, low = _random_bytes(b"shifts", 2 * (elements // _PERIOD + 1)).long().view(-1, 2).unbind(1)
+    return 256 * high + low
 
 
 def _chunks(values: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
@@ -97,21 +101,20 @@ def sketch(
     if isinstance(place, list) and [len(indices) for indices in place] != list(values.shape):
         raise ValueError(f"Cannot tell where a shard of {list(values.shape)} lies in a parameter of {list(shape)}.")
     start = _as_start(place, shape) if isinstance(place, list) else place
-    turns = _signs(b"turns", math.prod(shape) // _PERIOD + 1)
+    (signs, buckets), shifts = _tables(), _shifts(math.prod(shape))
     folded = result.new_zeros(_PERIOD)
     for offset, chunk in _chunks(values):
         if start is not None:
             first, before = divmod(start + offset, _PERIOD)
             rows = torch.nn.functional.pad(chunk, (before, -(before + len(chunk)) % _PERIOD)).view(-1, _PERIOD)
-            folded += turns[first : first + len(rows)] @ rows
+            folded += signs.unfold(0, _PERIOD, 1).index_select(0, shifts[first : first + len(rows)]).mul_(rows).sum(0)
         elif isinstance(place, list):
             flat = _flat_indices(place, shape, offset, len(chunk))
-            folded.index_add_(0, flat % _PERIOD, chunk * turns[flat // _PERIOD])
+            folded.index_add_(0, flat % _PERIOD, chunk * signs[shifts[flat // _PERIOD] + flat % _PERIOD])
         squares, sizes = chunk @ chunk, chunk.abs()
         result[SQUARES] += squares
         result[PEAK] = torch.maximum(result[PEAK], sizes.max())
         if faint:
             result[FAINT] += ((sizes > 0) & (sizes < faint * (squares / len(chunk)).sqrt())).sum()
-    signs, buckets = _table()
-    result[HEAD:].index_add_(0, buckets % width, folded * signs)
+    result[HEAD:].index_add_(0, buckets % width, folded)
     return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,7 @@ class Verdict:
         """What `--json` writes: plain values, with None for a number that is not finite."""
         rows = [
             {**vars(each), "error": _finite(each.error), "allowed": _finite(each.allowed), "differs": each.differs}
-            | {"ranks": list(each.ranks)}
+            | {"factor": _finite(each.factor), "ranks": list(each.ranks)}
             for each in self._differences
         ]
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -78,13 +77,13 @@ class Verdict:
         lines += [f"... and {len(wrong) - _ROWS} more, which --json lists."] if len(wrong) > _ROWS else []
         lines.append("")
         for side in ("reference", "candidate"):
-            command = textwrap.indent(printable(about[side]["command"]), ": ")
+            command = about[side]["command"] and f": {printable(about[side]['command'])}"
             lines.append(f"{side}, {counted(about[side]['ranks'], 'rank')}{command}")
         return "\n".join([*lines, f"tolerance {about['tolerance']:g}, computing in {about['dtype']}"])
 
 
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
 
 
 def _table(differences: list[Difference]) -> list[str]:

@@ -30,10 +30,10 @@ Names = dict[int, list[str]]
 class Survey:
     """Every part of each model of which `held` has a tensor. `known` are modules that the collector may not list."""
 
-    def __init__(self, held: list[torch.Tensor], known: Iterable[nn.Module]) -> None:
+    def __init__(self, optimizer: object, held: list[torch.Tensor], known: Iterable[nn.Module]) -> None:
         modules, self.optimizers, wrappers = _living()
         modules = list({id(module): module for module in (*modules, *known)}.values())
-        masters = [pair for wrapper in wrappers for pair in observe_deepspeed.masters(wrapper)]
+        masters = [pair for wrapper in wrappers for pair in observe_deepspeed.masters(wrapper, optimizer)]
         # DeepSpeed shows its optimizer one buffer at a time.
         self.hidden = [part for _, part in masters if part is not None]
         trained = [*held, *(param for param, _ in masters)]

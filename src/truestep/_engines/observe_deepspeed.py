@@ -18,8 +18,11 @@ def is_wrapper(kind: type) -> bool:
     return any(base.__name__ == "DeepSpeedOptimizer" for base in kind.__mro__)
 
 
-def masters(wrapper: Any) -> Masters:
+def masters(wrapper: Any, optimizer: object) -> Masters:
+    """Nothing for the wrapper of another optimizer."""
     own = vars(wrapper)
+    if optimizer is not own.get("optimizer") and optimizer is not own.get("backup_optimizer"):
+        return
     if "fp32_partitioned_groups_flat" in own:
         yield from _stage_3(wrapper)
     elif "single_partition_of_fp32_groups" in own:

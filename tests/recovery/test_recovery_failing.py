@@ -106,7 +106,8 @@ def a_healthy_step():
     counted = []
     for microbatch in ("auto", 2):
         trial = Trial(layouts.fsdp, microbatch=microbatch)
-        trial.follow()
+        for _ in range(2):  # The first steps also check that copies are copies.
+            trial.follow(rows=1)
         trial.start_at(2)
         control = trial.step.layout._control
         with collectives() as counts, mock.patch.object(control, "maximum", wraps=control.maximum) as exchanges:

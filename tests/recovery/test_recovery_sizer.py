@@ -75,6 +75,12 @@ def test_a_short_batch_leaves_the_size_alone():
     assert step(sizer, 64, 23) == (22, 0)
 
 
+def test_a_short_first_batch_is_not_taken_for_the_limit():
+    sizer = Sizer()
+    step(sizer, 1, 40)
+    assert step(sizer, 64, 40) == (32, 1)
+
+
 def test_only_counts_that_the_layout_allows_are_tried():
     sizer = Sizer()
     assert [step(sizer, 48, 11, lambda count: count + -count % 4)[0] for _ in range(30)][-1] == 6

@@ -57,7 +57,8 @@ class Sizer:
         if 0 < self.fits < tried:
             if 0 < self.fails <= tried:
                 self.patience = _LAST_PATIENCE
-            self.size = self.fits
+            # What has fitted may be only a short batch, far below the limit.
+            self.size = max(self.fits, ceil_div(tried, 2))
         else:
             self.size, self.fits, self.patience = ceil_div(tried, 2), 0, _FIRST_PATIENCE
         self.fails, self.calm, self.strained = tried, 0, 0

@@ -47,6 +47,21 @@ def views(slots: Sequence[Slot], parts: Sequence[torch.Tensor]) -> dict[int, tor
     return found
 
 
+def has_seen_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its state holds more than weight decay alone can have left there in one step."""
+    for group in optimizer.param_groups:
+        decay = group.get("weight_decay", 0.0)
+        for master in group["params"]:
+            state = optimizer.state.get(master, {})
+            if state.get("step", 0) > 1:
+                return True
+            bound = 2 * decay * (master.detach().abs() + group["lr"])
+            moments = [value for value in state.values() if isinstance(value, torch.Tensor) and value.ndim]
+            if any(moment.shape == master.shape and (moment.abs() > bound).any() for moment in moments):
+                return True
+    return False
+
+
 @contextlib.contextmanager
 def held_still(optimizer: torch.optim.Optimizer, idle: Sequence[tuple[torch.Tensor, Slot]]) -> Iterator[None]:
     """Undo the decay and momentum that an optimizer applies to slots of a master whose gradient is only zeros."""

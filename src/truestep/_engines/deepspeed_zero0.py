@@ -16,7 +16,7 @@ import torch
 
 from truestep._engines import c10d
 from truestep._engines.base import Dtypes, Wrapping, replaced
-from truestep._engines.deepspeed_masters import Flat, Slot, held_still
+from truestep._engines.deepspeed_masters import Flat, Slot, has_seen_gradients, held_still
 from truestep._engines.stepper import Piece, Scaler, Stepper
 
 
@@ -39,6 +39,8 @@ class Zero0(Stepper):
 
     def __init__(self, engine: Any) -> None:
         self._engine, self._wrapper, self._inner = engine, engine.optimizer, engine.basic_optimizer
+        if self._wrapper is not self._inner:  # ZeRO builds an Adagrad anew.
+            self._inner = getattr(self._wrapper, "optimizer", self._inner)
         self.has_optimizer = self._inner is not None and type(self._inner).__name__ != "DummyOptim"
         self._group = engine.seq_data_parallel_group
         self._ranks = tuple(sorted(c10d.ranks_of(self._group)))
@@ -71,7 +73,7 @@ class Zero0(Stepper):
         return [param for param, _ in self._pairs()] + [slot.param for flat in self._flats() for slot in flat.slots]
 
     def optimizers(self) -> list[object]:
-        return [self._wrapper, self._inner]
+        return [self._wrapper, self._inner, self._engine.basic_optimizer]
 
     def master_optimizer(self) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = self._inner
@@ -139,6 +141,7 @@ class Zero0(Stepper):
     def hand_over(self, reached: Collection[int]) -> dict[int, torch.Tensor]:
         found, handed, self._idle = self.gradients(), {}, []
         self.clear_gradients()
+        self._undo_trial_step()
         for param, master in self._pairs():
             param.grad = None
             if id(param) in reached:
@@ -155,6 +158,15 @@ class Zero0(Stepper):
                 if key in found:
                     handed[key].copy_(found.pop(key).to_dense().reshape(-1))
         return handed
+
+    def _undo_trial_step(self) -> None:
+        """At ZeRO 0 in 16 bits, DeepSpeed starts by stepping on zeros, which decays the masters and counts for Adam."""
+        engine, inner = self._engine, self._inner
+        if engine.zero_optimization() or self._wrapper is inner or engine.global_steps > engine.skipped_steps:
+            return
+        if not has_seen_gradients(inner):
+            inner.state.clear()
+            self._wrapper.refresh_fp32_params()
 
     def step(self) -> None:
         with held_still(self._inner, self._idle):

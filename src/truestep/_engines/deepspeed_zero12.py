@@ -29,12 +29,22 @@ def _flat(params: Sequence[torch.Tensor], whole: torch.Tensor, master: torch.Ten
     return Flat(master, slots)
 
 
+def _separate(params: Sequence[torch.Tensor]) -> None:
+    """Autograd can give two parameters one gradient, to which the next backward would then add twice."""
+    owners: dict[int, torch.Tensor] = {}
+    for param in params:
+        if param.grad is not None and owners.setdefault(param.grad.data_ptr(), param) is not param:
+            param.grad = param.grad.clone()
+
+
 class Zero12(Partitioned):
     """DeepSpeed sends gradients in the order in which backward yields them, and takes that to be every rank's.
 
     Ranks that use different parameters would add up unrelated ones, or hang. So it is given them in one agreed order,
     with zeros for those that a backward left out.
     """
+
+    communicates_in_backward = True
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
@@ -104,6 +114,8 @@ class Zero12(Partitioned):
         self._send(param, group)
 
     def _end_backward(self) -> None:
+        if not self._last and not self._wrapper.partition_gradients:
+            _separate([param for param, _ in self._order])
         # At ZeRO 1 DeepSpeed may have no hooks, so that nothing has arrived.
         self._reached.update(id(param) for param, _ in self._due if param.grad is not None)
         while self._due:

@@ -72,7 +72,7 @@ class Zero3(Partitioned):
             yield
 
     def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
-        if any(param is not None for param in module._parameters.values()):
+        if module._parameters or getattr(module, "_z3_leaf", False):
             self._checksum = zlib.crc32(b"module %d" % module.ds_id, self._checksum)
         fetch(module, forward=forward)
 
@@ -121,11 +121,13 @@ class Zero3(Partitioned):
         for param in root.parameters():
             param.ds_active_sub_modules.clear()
             free(param)
-        modules = list(root.modules())
+        # Those inside a leaf module have no hooks.
+        modules = [module for module in root.modules() if "ds_recompute_parameters" in vars(module)]
         for module in modules:
             module.ds_recompute_parameters.clear()
             module.ds_grads_remaining = module.applied_pre_backward_ref_cnt = 0
-            module._parameters._in_forward = False
+        for params in (module._parameters for module in root.modules() if hasattr(module._parameters, "_in_forward")):
+            params._in_forward = False
         # The stack holds each engine's root once, and then the modules whose forward is under way.
         stack, own = sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK, set(map(id, modules))
         first = next((index for index, module in enumerate(stack) if module is root), -1)

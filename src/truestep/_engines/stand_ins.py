@@ -105,7 +105,7 @@ def close_open_batches(calls: list[Call], ledger: Ledger) -> list[Call]:
     one, would wait for each other.
     """
     open_batches = distributed_c10d._world.pg_coalesce_state
-    groups = {group.group_name: group for group in [*open_batches, *ledger.unfinished]}
+    groups = {str(group.group_name): group for group in [*open_batches, *ledger.unfinished]}
     joining = [call for call in calls if call.group in groups and call.op in POINT_TO_POINT and call.batched]
     ops = [_transfer_op(groups[call.group], call) for call in joining]
     ledger.transfers += filter(None, map(_start, ops))

@@ -67,7 +67,7 @@ class Watcher:
     def __init__(self, control: Control) -> None:
         self._control = control
         # The main thread may be blocked on the shared connection, as it is while NCCL sets up.
-        self._store = control.store.clone()
+        self._store: dist.Store = control.store.clone()  # type: ignore[attr-defined]
         # All ranks together ask the store at most 5,000 times a second.
         self._interval = min(max(control.size / 5000, 0.02), 1.0)
         self._attempt: Attempt | None = None

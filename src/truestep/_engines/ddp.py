@@ -25,7 +25,7 @@ def find(module: nn.Module) -> list[Engine]:
     if isinstance(module, DistributedDataParallel):
         return [Ddp(module, module)]
     # The replicate() that is built on FSDP2 registers under the same name, and has no state here.
-    state = "replicate" in (_get_registry(module) or ()) and replicate.state(module)  # type: ignore[attr-defined]
+    state = "replicate" in (_get_registry(module) or ()) and replicate.state(module)
     if state:
         if not state.has_initialized:
             state.lazy_init()

@@ -27,7 +27,7 @@ Statuses = dict[Path, dict[str, Any]]
 
 
 def as_text(command: Command) -> str:
-    text = command if isinstance(command, str) else shlex.join(map(os.fspath, command))
+    text = command if isinstance(command, str) else shlex.join(os.fspath(word) for word in command)
     if not text.strip():
         raise CheckError("The command is empty. Give one that trains, such as 'python train.py'.")
     return text

@@ -156,12 +156,11 @@ def _by_value(params: list[Copy], copies: list[Copy], named: Mapping) -> Mapping
     mapping: Mapping = {}
     used: set[tuple[Copy, int]] = set()
     for copy, alike in options.items():
-        rank, by_name = copy.ranks[0], {name: param for param in alike for name in param.names}
+        rank = copy.ranks[0]
         guesses = [renamed[rank, own] + rest for own, rest in _splits(copy.names[0]) if (rank, own) in renamed]
-        best = next((by_name[guess] for guess in guesses if guess in by_name), None)
-        if best is None:
-            scores = {p: ((p, rank) not in used, round(_cosine(p, copy), 3), named.get(copy) is p) for p in alike}
-            best = max(scores, key=scores.__getitem__, default=named.get(copy))
+        pool = next(filter(None, ([p for p in alike if guess in p.names] for guess in guesses)), alike)
+        scores = {p: ((p, rank) not in used, round(_cosine(p, copy), 3), named.get(copy) is p) for p in pool}
+        best = max(scores, key=scores.__getitem__, default=named.get(copy))
         if best is not None:
             mapping[copy] = best
             used.add((best, rank))

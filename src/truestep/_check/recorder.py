@@ -203,7 +203,7 @@ def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     inner = getattr(optimizer, "optim", None)  # ZeroRedundancyOptimizer's.
     settings: dict[str, Any] = {"optimizer": type(inner if isinstance(inner, Optimizer) else optimizer).__name__}
     for name in _SETTINGS:
-        values = group.get(name) if isinstance(group.get(name), tuple | list) else [group.get(name)]
+        values: Any = group.get(name) if isinstance(group.get(name), tuple | list) else [group.get(name)]
         if all(isinstance(value, int | float | torch.Tensor) for value in values or [None]):
             settings[name] = [float(value) for value in values or ()]
     return settings

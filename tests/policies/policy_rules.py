@@ -1,4 +1,4 @@
-"""The clipping rules written out again on whole tensors, as the oracle for the policies. Each clips a model in place."""
+"""The clipping rules written out again on whole tensors, as the policies' oracle. Each clips a model in place."""
 
 import fnmatch
 import math

@@ -174,7 +174,7 @@ class Watcher:
         self._put({attempt.key("plan", rank): [owed.get(rank, []), groups[rank]] for rank in self._control.ranks})
 
     def _put(self, values: Mapping[str, object]) -> None:
-        self._store.multi_set(list(values), [json.dumps(value) for value in values.values()])
+        self._store.multi_set(list(values), [json.dumps(value) for value in values.values()])  # type: ignore[attr-defined]
 
     def _collect(self, attempt: Attempt, topic: str) -> dict[int, Any]:
         return self._await({rank: attempt.key(topic, rank) for rank in self._control.ranks})

@@ -1,7 +1,8 @@
 """One optimizer step in each framework, stock and with truestep, on two CPU ranks against one float64 process.
 
 A figure is the relative L2 error of the change in all weights. A rank's batch has 4 rows, and a window 2 batches.
-The stock loops take the model's own mean loss. Frameworks that are not installed are left out.
+The stock loops take the model's own mean loss. Trainer has auto_find_batch_size on, and so answers a lack of memory
+with a step on fewer rows. Lightning and DeepSpeed are left out if they are not installed.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from truestep import Step
 from truestep.integrations.transformers import causal_lm_loss
 
 # Accelerate finds the ranks of a CPU job only with cpu=True, and then leaves DeepSpeed out.
-on_cpu_ranks = mock.patch.object(PartialState, "_prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_CPU))
+on_cpu_ranks = mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_CPU))
 
 
 def config(stage):
@@ -39,7 +39,7 @@ def weights_of(model):
 
 
 @on_cpu_ranks
-def case_trainer_recovers_skips_and_resumes():
+def case_trainer_recovers_skips_and_resumes(_):
     options = {"deepspeed": config(2), "use_cpu": False, "save_strategy": "steps", "save_steps": 2}
     model = make_model("gpt2")
     oracle, trainer = oracle_of(model), make_trainer(model, **options)
@@ -57,7 +57,7 @@ def case_trainer_recovers_skips_and_resumes():
 
 
 @on_cpu_ranks
-def case_accelerate():
+def case_accelerate(_):
     model = make_model("llama")
     oracle = oracle_of(model)
     plugin = DeepSpeedPlugin(hf_ds_config=config(3), zero3_init_flag=False)

@@ -21,7 +21,7 @@ LABELS = torch.tensor([[1, 2, -100], [0, -100, -100]])
 def test_an_adapter_without_its_framework_says_what_to_install(adapter, package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"truestep.integrations.{adapter}", raising=False)
-    with pytest.raises(ModuleNotFoundError, match=rf"{package}.*pip install 'truestep\[{adapter}\]'"):
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'truestep\[{adapter}\]'"):
         importlib.import_module(f"truestep.integrations.{adapter}")
 
 

@@ -33,12 +33,12 @@ class Host:
         """Leave the wrapper as its own `step()` would have."""
 
 
-def require_installed(extra: str, *packages: str) -> None:
-    if missing := [package for package in packages if importlib.util.find_spec(package) is None]:
-        raise ModuleNotFoundError(
-            f"truestep.integrations.{extra} needs {' and '.join(missing)}. Run: pip install 'truestep[{extra}]'",
-            name=missing[0],
-        )
+def require_installed(adapter: str, *others: str) -> None:
+    """An adapter and its extra are named after its framework's package."""
+    for package in (adapter, *others):
+        if importlib.util.find_spec(package) is None:
+            message = f"truestep.integrations.{adapter} needs {package}. Run: pip install 'truestep[{adapter}]'"
+            raise ModuleNotFoundError(message, name=package)
 
 
 def require_known(package: str, owner: object, names: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from truestep._engines.base import replaced
 from truestep._engines.frameworks import require_known

@@ -11,7 +11,7 @@ _MEAN = 1
 
 class Reading(NamedTuple):
     # The targets that the loss's one cross-entropy counted, by class weight in a mean. None if it has none, or several.
-    count: torch.Tensor | None
+    counted: torch.Tensor | None
     # Whether the loss was divided by the tensor that was offered for that.
     divided: bool
     # Whether it is a summed cross-entropy and nothing more.

@@ -43,6 +43,10 @@ class Borrowed(LossScale):
         return LossScale(self.scale, growth=self._growth, backoff=self._backoff)
 
 
+# A saved state names its policies' classes, and is to load with or without a framework.
+Borrowed.__name__ = LossScale.__name__
+
+
 class Hosts:
     """The frameworks around a Step's optimizers. With plain optimizers there are none, and this does nothing."""
 
@@ -52,7 +56,7 @@ class Hosts:
         self._hosts = [host for host in found if host is not None]
         pairs = zip(given, found, strict=True)
         inner = [host.optimizer if host else each for each, host in pairs if not host or host.optimizer is not None]
-        self.optimizers = inner or None
+        self.optimizers: list[Any] | None = inner or None
         self._scaler = next((host.scaler for host in self._hosts if host.scaler and host.scaler.is_enabled()), None)
         self.loss_scale = Borrowed(self._scaler) if loss_scale is None and self._scaler else loss_scale
         self._scaling: contextlib.ExitStack | None = None

@@ -32,7 +32,7 @@ def as_mean(loss: torch.Tensor, expected: torch.Tensor, offered: torch.Tensor | 
         raise ValueError(
             "The loss is a summed cross-entropy, which would be taken for a mean. Divide it by num_items_in_batch."
         )
-    count = (expected if reading.count is None else reading.count.detach()).to(loss.device)
+    count = (expected if reading.counted is None else reading.counted.detach()).to(loss.device)
     factor = offered if reading.divided and offered is not None else count
     total = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
     # A mean over nothing is NaN, though its gradient is zero.

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from truestep._engines.frameworks import require_installed, require_known
 
-require_installed("lightning", "lightning")
+require_installed("lightning")
 
 import contextlib
 import logging
@@ -15,8 +15,10 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule, strategies
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import FSDPPrecision
+from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
+from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import nn
 
 from truestep import _kernels
@@ -82,7 +84,7 @@ class TruestepPrecision(FSDPPrecision):
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
         strategy = next(each for each in model.modules() if isinstance(each, LightningModule)).trainer.strategy
-        if isinstance(strategy, strategies.DeepSpeedStrategy | strategies.XLAStrategy):
+        if isinstance(strategy, DeepSpeedStrategy | XLAStrategy):
             raise ValueError(
                 f"{type(strategy).__name__} needs its own precision plugin. Use TruestepPrecision with DDPStrategy, "
                 "FSDPStrategy or ModelParallelStrategy."
@@ -142,7 +144,7 @@ class TruestepPrecision(FSDPPrecision):
         if self._layout is None:
             assert self._model is not None
             self._layout = self._make_layout(self._model)
-        params = [param for param in self.main_params(optimizer) if param.requires_grad]
+        params: list[torch.Tensor] = [param for param in self.main_params(optimizer) if param.requires_grad]
         if not self._norms and self._make_layout is not Layout:
             self._layout.sync_grads()
         if _key(optimizer) not in self._norms:

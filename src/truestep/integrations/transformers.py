@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from truestep._engines.frameworks import require_installed
 
-require_installed("transformers", "transformers", "accelerate")
+require_installed("transformers", "accelerate")
 
 import contextlib
 import logging
@@ -77,6 +77,7 @@ class TrainerMixin(engine.Seams):
     ...     pass
     """
 
+    # Private names carry a prefix, as they share the instance with those of any subclass.
     args: Any
     accelerator: Any
     model_wrapped: Any
@@ -92,13 +93,13 @@ class TrainerMixin(engine.Seams):
     def __init__(self, *args: Any, step_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         engine.require_trainer()
         self.last_report: Report | None = None
-        self._step_options = dict(step_options or {})
-        if taken := sorted(self._step_options.keys() & {"model", "optimizer", "split", "rows"}):
+        self._truestep_options = dict(step_options or {})
+        if taken := sorted(self._truestep_options.keys() & {"model", "optimizer", "split", "rows"}):
             raise ValueError(f"The Trainer sets Step's {taken[0]} itself. Remove it from step_options.")
         self._truestep: Step | None = None
-        self._window: list[Any] = []
-        self._stepped = False
-        self._passing_over = contextlib.ExitStack()
+        self._truestep_window: list[Any] = []
+        self._truestep_stepped = False
+        self._truestep_passing = contextlib.ExitStack()
         super().__init__(*args, **kwargs)
         engine.require_supported(self)
         if self.args.auto_find_batch_size:
@@ -107,22 +108,22 @@ class TrainerMixin(engine.Seams):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Start an accumulation window."""
-        self._window, self._stepped = [], False
+        self._truestep_window, self._truestep_stepped = [], False
         inherited = super().get_batch_samples  # type: ignore[misc]
         return engine.window_of(self, lambda: inherited(*args, **kwargs))
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: object = None) -> torch.Tensor:
         """Keep the inputs until the window's last, then take the whole step. The losses returned sum to the step's."""
-        self._window.append(inputs)
+        self._truestep_window.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        window, self._window = tuple(self._window), []
+        window, self._truestep_window = tuple(self._truestep_window), []
         with engine.optimizer_callbacks(self) as events:
-            self.last_report = report = self._truestep_open()(self._loss_fn(model), window)
-        self._stepped, self._passing_over = True, engine.pass_over_the_loops_step(self, events)
+            self.last_report = report = self._truestep_open()(self._truestep_loss_fn(model), window)
+        self._truestep_stepped, self._truestep_passing = True, engine.pass_over_the_loops_step(self, events)
         return torch.tensor(report.loss, device=self.args.device)
 
-    def _loss_fn(self, model: nn.Module) -> Callable[[_window.Window], Mean]:
+    def _truestep_loss_fn(self, model: nn.Module) -> Callable[[_window.Window], Mean]:
         inherited = super().training_step  # type: ignore[misc]
         shifted = _shifts_labels(model, otherwise=False)
 
@@ -137,18 +138,18 @@ class TrainerMixin(engine.Seams):
     def _truestep_open(self) -> Step:
         if self._truestep is None:
             limit = self.args.max_grad_norm
-            options = {"clip": limit if limit and limit > 0 else None} | self._step_options
+            options: dict[str, Any] = {"clip": limit if limit and limit > 0 else None, **self._truestep_options}
             self._truestep = Step(self.model_wrapped, self.optimizer, split=_window.split, rows=_window.rows, **options)
         return self._truestep
 
     def _truestep_close(self) -> None:
-        self._passing_over.close()
+        self._truestep_passing.close()
         if self._truestep is not None:
             self._truestep.close()
             self._truestep = None
 
     def _truestep_norm(self) -> float:
-        if not self._stepped or self.last_report is None:
+        if not self._truestep_stepped or self.last_report is None:
             raise RuntimeError(
                 f"{type(self).__name__}.training_step never reached truestep's. Call super().training_step(), or put "
                 "TrainerMixin before the class that defines it."
@@ -163,7 +164,7 @@ class TrainerMixin(engine.Seams):
         _saving.load(self._truestep_open(), Path(folder))
 
 
-class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer`, with its arguments and `step_options`, taking each step as one process would.
 
     It weighs every token of a window alike, splits batches that do not fit in memory, and skips non-finite steps.

@@ -34,7 +34,8 @@ class Cutter:
         self._size = 0
         # None with a `split` that came without `rows`.
         self.rows = tree.count_rows(batch) if split is None else rows and operator.index(rows(batch))
-        self._tensors = {path: leaf for path, leaf in tree.leaves(batch).items() if isinstance(leaf, torch.Tensor)}
+        self._tensors: dict[str, torch.Tensor] = {}
+        tree.map_tensors(batch, lambda tensor, path: self._tensors.setdefault(path, tensor))
         self._versions = self._read_versions()
 
     def needs(self, size: int) -> int:

@@ -49,6 +49,18 @@ def leaves(batch: Any) -> dict[str, Any]:
     return found
 
 
+def map_tensors(batch: Any, function: Callable[[torch.Tensor, str], torch.Tensor]) -> Any:
+    """A copy of the batch with `function(tensor, path)` in place of each tensor, also of those in a row's item."""
+
+    def visit(leaf: Any, path: str) -> Any:
+        # A list of plain values, such as token ids, can be long and holds no tensor.
+        if isinstance(leaf, list) and not (leaf and isinstance(leaf[0], Number | str)):
+            return [_rebuild(item, visit, slice(None), f"{path}[{index}]") for index, item in enumerate(leaf)]
+        return function(leaf, path) if isinstance(leaf, torch.Tensor) else leaf
+
+    return _rebuild(batch, visit, slice(None))
+
+
 def _has_rows(leaf: Any) -> bool:
     numpy = sys.modules.get("numpy")
     if isinstance(leaf, torch.Tensor) or (numpy is not None and isinstance(leaf, numpy.ndarray)):

@@ -92,6 +92,10 @@ class Engine:
     def before_own_backward(self, dtypes: Dtypes) -> None:
         """Called between each forward and backward of the user's own loop."""
 
+    def holds_unreduced(self) -> bool:
+        """Whether the user's own backwards have left gradients in the wrapper that it has not reduced."""
+        return False
+
     def before_microbatch(self, *, last: bool) -> None:
         pass
 
@@ -140,6 +144,17 @@ def replaced(owner: object, **values: Any) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del own[name]
         own.update(before)
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """For a backward or an optimizer, which an autocast around the whole loop would also run in low precision."""
+    accelerator = torch.accelerator.current_accelerator()
+    with contextlib.ExitStack() as stack:
+        for device_type in ("cpu",) if accelerator is None else ("cpu", accelerator.type):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
 
 
 def tilt(index: int, size: int) -> int:

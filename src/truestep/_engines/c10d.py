@@ -125,6 +125,6 @@ def sever(backend: Any) -> None:
     with contextlib.suppress(RuntimeError):
         if is_gloo(backend):
             # gloo's abort() leaves pending calls waiting, but a receive that times out closes all its connections.
-            backend.recv_anysource([torch.zeros(1)], UNUSED_TAG).wait(timedelta(milliseconds=1))
+            backend.recv_anysource([torch.zeros(1, device=CPU)], UNUSED_TAG).wait(timedelta(milliseconds=1))
         else:
             backend.abort()

@@ -96,6 +96,7 @@ class Ddp(Engine):
         # Due after a backward that the user ran. Left to the next forward, it would broadcast inside the attempt.
         if self._ddp.reducer._rebuild_buckets():
             self._ddp._has_rebuilt_buckets = True
+        self._ddp.reducer._reset_state()  # A forward outside the step, with no backward, leaves it armed.
 
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:

@@ -125,6 +125,10 @@ class Fsdp1(Engine):
         if grad is not None:
             self._reached.add(param)
 
+    def holds_unreduced(self) -> bool:
+        flats = (state._handle.flat_param for state in self._units if state._handle.uses_sharded_strategy)
+        return any(flat.grad is not None and flat.grad.shape != flat._local_shard.shape for flat in flats)
+
     def hold_gradients(self) -> None:
         raise ValueError(
             "FSDP1 cannot run a backward out of turn, as a pipeline does. Shard the stage with fully_shard."

@@ -50,7 +50,7 @@ class Fsdp2(Engine):
         groups = [group for state in states for group in _param_groups(state)]
         self._units = [Unit(group, index) for index, group in enumerate(groups)]
         self._unit_of = {id(param.sharded_param): unit for unit in self._units for param in unit.group.fsdp_params}
-        self._checksum = self._forwards = 0
+        self._checksum = self._turns = 0
 
     def wrappings(self) -> dict[int, Wrapping]:
         by_mesh: dict[int, Wrapping] = {}
@@ -82,7 +82,7 @@ class Fsdp2(Engine):
 
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:
-        self._checksum = self._forwards = 0
+        self._checksum = self._turns = 0
         with contextlib.ExitStack() as stack:
             for context in {id(state._state_ctx): state._state_ctx for state in self._states}.values():
                 stack.enter_context(replaced(context, is_last_backward=True))
@@ -97,14 +97,26 @@ class Fsdp2(Engine):
                     pre_forward=functools.partial(self._pre_forward, unit, unit.group.pre_forward),
                 )
                 stack.enter_context(settings)
-                stack.enter_context(unit.keeping(dtypes, unit.reduce_alike))
+                stack.enter_context(unit.keeping(dtypes, functools.partial(self._reduce, unit)))
             yield
 
     def _pre_forward(self, unit: Unit, pre_forward: Callable[..., Any], *args: Any) -> Any:
-        if len(unit.ranks) > 1:
-            self._forwards += 1
-            self._checksum += unit.tilt * (zlib.crc32(f"{self._forwards} {unit.index}".encode()) % 4093)
+        self._note(unit)
         return pre_forward(*args)
+
+    def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
+        # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
+        if unit.group.reduce_grads and (unit.owes_reduction or unit.has_run()):
+            self._note(unit)
+        unit.reduce_alike(reduce)
+
+    def _note(self, unit: Unit) -> None:
+        if len(unit.ranks) > 1:
+            self._turns += 1
+            self._checksum += unit.tilt * (zlib.crc32(f"{self._turns} {unit.index}".encode()) % 4093)
+
+    def holds_unreduced(self) -> bool:
+        return any(unit.holds_unreduced() for unit in self._units)
 
     @contextlib.contextmanager
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:

@@ -128,10 +128,21 @@ class Unit:
             if unsharded is not None and unsharded.grad_dtype != (dtype or unsharded.dtype):
                 unsharded.grad_dtype = dtype or unsharded.dtype
 
+    def has_run(self) -> bool:
+        """Whether the backward now running has reached this unit."""
+        return bool(self.group._training_state != TrainingState.IDLE)
+
+    def holds_unreduced(self) -> bool:
+        return self.group._partial_reduce_output is not None or any(
+            param.unsharded_accumulated_grad is not None
+            or (hasattr(param, "_unsharded_param") and param._unsharded_param.grad is not None)
+            for param in self.group.fsdp_params
+        )
+
     def reduce_alike(self, reduce: Callable[[], None]) -> None:
         """Reduce every trainable parameter. FSDP leaves out those without a gradient, which may differ by rank."""
         group = self.group
-        self.owes_reduction |= group._training_state != TrainingState.IDLE
+        self.owes_reduction |= self.has_run()
         if self.owes_reduction and group.reduce_grads:
             self._fill_missing_gradients()
             self.owes_reduction = False

@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from truestep._engines import c10d, dtensor, split_backward
-from truestep._engines.base import Engine
+from truestep._engines.base import Engine, without_autocast
 
 _REMEMBERED_SHAPES = 4096
 
@@ -114,6 +114,7 @@ class Stage:
     def set_local_bwd_input(self, grads: list[torch.Tensor | None], index: int) -> None:
         self._output_grads[index] = grads
 
+    @without_autocast()
     def backward_one_chunk(self, index: int, *, full_backward: bool = True, **_: object) -> None:
         if not self.job.training:
             return
@@ -129,6 +130,7 @@ class Stage:
             self._second_halves[index] = split_backward.to_inputs(outputs, grads, inputs)
         self.job.after_backward()
 
+    @without_autocast()
     def backward_weight_one_chunk(self, index: int, **_: object) -> None:
         if index in self._second_halves:
             with contextlib.ExitStack() as stack:

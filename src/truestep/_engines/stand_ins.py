@@ -150,16 +150,16 @@ def drain(ledger: Ledger, groups: Iterable[str]) -> None:
 
 
 def synchronize() -> None:
-    if _accelerator_in_use():
+    if accelerator_in_use():
         torch.accelerator.synchronize()
 
 
 def empty_cache() -> None:
     """Hand freed memory back to the device, for NCCL and cuBLAS, which allocate outside torch. Waits for the device."""
-    if _accelerator_in_use():
+    if accelerator_in_use():
         torch.accelerator.empty_cache()
 
 
-def _accelerator_in_use() -> bool:
+def accelerator_in_use() -> bool:
     device = torch.accelerator.current_accelerator()
     return device is not None and getattr(torch.get_device_module(device), "is_initialized", bool)()

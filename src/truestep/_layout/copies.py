@@ -116,7 +116,9 @@ class Copies:
     def check_same_choice(self, indices: Sequence[int]) -> None:
         """Raise on every rank unless all copies of a parameter are among `indices`, or none is."""
         chosen = set(indices)
-        marks = {index: torch.tensor([float(index in chosen)]) for index in range(len(self.census.standings))}
+        marks = {
+            index: torch.tensor([float(index in chosen)], device=CPU) for index in range(len(self.census.standings))
+        }
         highest, lowest = self._extremes(marks, 1)
         if (differing := (highest > lowest).flatten().nonzero()).numel():
             name = self.census.names[self.census.copied_weights[int(differing[0])]]

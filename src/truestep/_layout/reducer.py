@@ -127,6 +127,7 @@ class _Bucket:
             self._slots.append((values.shape, torch.empty_like(values, device="meta").stride(), offset))
             offset += values.numel() + -values.numel() % 8
         self._size = offset + -offset % group.size()
+        self._has_gaps = self._size > sum(shape.numel() for shape, _, _ in self._slots)
         self.release()
 
     def release(self) -> None:
@@ -141,7 +142,8 @@ class _Bucket:
     def start(self) -> set[int]:
         """Move the gradients in and send them. Returns the ids of the parameters that had none."""
         device = c10d.carrier(self._group, dtensor.local(self.params[0]).device)
-        self._flat = torch.empty(self._size, dtype=self._wire, device=device)
+        # Gaps are sent too, and garbage in them would trip NCCL's check for NaN.
+        self._flat = (torch.zeros if self._has_gaps else torch.empty)(self._size, dtype=self._wire, device=device)
         unused = {id(param) for param in self.params if param.grad is None}
         views, grads = [], []
         for param, view in zip(self.params, self._views(self._flat), strict=True):

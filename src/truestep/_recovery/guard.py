@@ -81,8 +81,10 @@ class Guard:
         self.device = c10d.CPU
         self._watcher: Watcher | None = None
         self.ledger = gate.Ledger(self._ranks, self._routes)
-        if control.size > 1:
-            self._watcher = Watcher(control)
+        # A model on one rank of several needs no watcher, but its loss_fn may still communicate with the others.
+        self._gated = len(c10d.world_ranks()) > 1
+        if self._gated:
+            self._watcher = Watcher(control) if control.size > 1 else None
             gate.install()
             # This also runs at exit, before the interpreter would kill the thread in the middle of a call.
             self._stop = weakref.finalize(self, _stop, self._watcher)
@@ -96,7 +98,7 @@ class Guard:
 
     def release(self) -> None:
         self._users -= 1
-        if not self._users and self._watcher is not None:
+        if not self._users and self._gated:
             self._stop()
 
     def run(self, work: Callable[[], T], release: Callable[[], None]) -> Done[T] | Failure:
@@ -126,16 +128,13 @@ class Guard:
 
     @contextlib.contextmanager
     def _watched(self, attempt: Attempt) -> Iterator[None]:
-        if self._watcher is None:
+        with contextlib.ExitStack() as stack:
+            if self._watcher is not None:
+                self._watcher.watch(attempt)
+                stack.callback(self._watcher.watch, None)
+            if self._gated:  # The gate outlasts the work, as a hook's callback may still try to make a call.
+                stack.enter_context(gate.recording_in(attempt.ledger))
             yield
-            return
-        self._watcher.watch(attempt)
-        try:
-            # The gate outlasts the work, as a hook's callback may still try to make a call.
-            with gate.recording_in(attempt.ledger):
-                yield
-        finally:
-            self._watcher.watch(None)
 
     def _work(self, attempt: Attempt, work: Callable[[], T]) -> Done[T] | BaseException:
         self._control.in_attempt = True
@@ -167,7 +166,7 @@ class Guard:
         if self._watcher is None:
             release()
             memory.collect()
-            return Failure(error, [cause] if cause else [])
+            return Failure(error, [cause] if cause else [], attempt.ledger.reached_outside)
         try:
             if hopeless:
                 raise RuntimeError(f"gloo's own thread ran out of memory ({cause and cause.message})")
@@ -211,6 +210,7 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
-def _stop(watcher: Watcher) -> None:
-    watcher.close()
+def _stop(watcher: Watcher | None) -> None:
+    if watcher is not None:
+        watcher.close()
     gate.uninstall()

@@ -15,7 +15,7 @@ import torch
 from truestep._batch import tree
 from truestep._batch.cutter import Cutter, Rows, Split, ceil_div
 from truestep._batch.sizer import Ladder, Sizer
-from truestep._engines import dtensor
+from truestep._engines import c10d, dtensor, stand_ins
 from truestep._errors import StepError, name_ranks
 from truestep._layout.layout import Layout
 from truestep._recovery import memory
@@ -92,7 +92,9 @@ class Attempts:
         device = self._layout._copies.device
         self._allocator_retries = memory.allocator_retries(device)
         if self._random is None:
-            self._random = RandomState({device, *(param.device for param in self._passes.params)})
+            # Offloaded parameters do not show where the model computes.
+            computing = c10d.accelerator() if stand_ins.accelerator_in_use() else device
+            self._random = RandomState({device, computing, *(param.device for param in self._passes.params)})
         if self._buffers is None:
             self._buffers = Buffers(self._passes.modules)
         return work(self._share(count, borrowed))

@@ -44,6 +44,11 @@ class OwnLoop:
         """Raise if the dtypes that were asked for cannot have held."""
         trained = self._trained
         trained.check_dtypes()
+        if any(engine.holds_unreduced() for engine in self._layout._survey.engines):
+            raise ValueError(
+                "FSDP has not reduced these gradients: the last backward ran with gradient sync or its all-reduce "
+                "turned off. Turn them on for the last backward before apply()."
+            )
         if self._layout._already_synced():
             raise LayoutError("sync_grads() has summed these gradients, and apply() would again. Leave it to apply().")
         relies_on_scale = self._layout._survey.engines and (trained.dtypes.grads or trained.dtypes.wire)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from truestep._engines import reset_unlisted
-from truestep._engines.base import Dtypes
+from truestep._engines.base import Dtypes, without_autocast
 from truestep._engines.pipeline import Pipeline
 from truestep._engines.stage import AroundForward, Job
 from truestep._layout import aliases
@@ -153,7 +153,7 @@ class Passes:
                 loss = take(fn(microbatch), index < share.real)
             if loss is None:
                 continue
-            with contextlib.ExitStack() as stack:
+            with without_autocast(), contextlib.ExitStack() as stack:
                 # If the model communicates on the reducer's group, ranks could interleave the two differently.
                 if last and early is not None and not ledger.used(early.group, since=calls_before):
                     stack.enter_context(early.overlapping(may_wait=len(ledger.calls) == calls_before))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from truestep._batch import tree
 from truestep._engines import dtensor
 from truestep._engines.c10d import Ranks
 from truestep._reducers import Cat, Max, Mean, Min, Sum
@@ -133,5 +134,5 @@ def _joinable(name: str, value: object) -> object:
     if isinstance(value, torch.Tensor):
         return torch.atleast_1d(dtensor.whole(value.detach())).to("cpu", copy=True)
     if isinstance(value, list | tuple):
-        return list(value)
+        return tree.map_tensors(list(value), lambda tensor, _: tensor.detach().to("cpu", copy=True))
     raise TypeError(f"The metric '{name}' joins tensors or lists, not {type(value).__name__}.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from truestep._batch import tree
 from truestep._engines import c10d
 from truestep._engines.c10d import Ranks
 from truestep._engines.control import Control
@@ -19,7 +20,8 @@ def lend(control: Control, microbatch: Any, *, lending: bool, borrowing: bool) -
     with control.together(topic):
         try:
             if lending:
-                torch.save(microbatch, packed)
+                # A view would bring along all that it is a view of, which may be the whole data set.
+                torch.save(tree.map_tensors(microbatch, lambda tensor, _: tensor.detach().clone()), packed)
         except Exception as error:
             raise TypeError(
                 f"A rank has no rows and must borrow a microbatch, but this one cannot be sent to it: {error}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 
+from truestep._engines.base import without_autocast
 from truestep._errors import StepError
 from truestep._layout.layout import Layout
 from truestep._norm.gradients import Gradients
@@ -64,7 +65,7 @@ class Update:
         )
 
     def _clip_and_step(self, totals: Totals, unscale: float) -> float:
-        with self._trained.as_in_one_process(totals) as local:
+        with without_autocast(), self._trained.as_in_one_process(totals) as local:
             gradients = Gradients(self._layout, totals.sums, local, unscale)
             self._state.clip._clip(gradients)
             # A policy's collective may have been answered by the stand-in of a rank that failed.

@@ -4,14 +4,14 @@ import importlib.util
 import os
 import re
 import runpy
-import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed_cases import Trial, initialize, load, rounded, share, small_net, tolerance, weights_of
+from deepspeed_cases import Trial, in_turn, initialize, load, rounded, share, small_net, tolerance, weights_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -112,31 +112,19 @@ def the_manual(folder):
     assert norms[0] == norms[1]
 
 
-def own_loop_manual_and_refusals(folder):
-    own_loop()
-    the_manual(folder)
-    refusals()
-
-
-@needs_deepspeed
-def test_the_norm_in_deepspeeds_loop_the_manual_and_what_is_refused(tmp_path):
-    run(2, own_loop_manual_and_refusals, tmp_path, timeout=400)
-
-
 def the_example():
-    load()
-    return runpy.run_path(str(ROOT / "examples/deepspeed_zero.py"))["train"](stage=3, steps=12)
+    losses = runpy.run_path(str(ROOT / "examples/deepspeed_zero.py"))["train"](stage=3, steps=12)
+    assert losses[-1] < losses[0] / 2
+
+
+def not_imported():
+    Step(nn.Linear(1, 1))
+    assert "deepspeed" not in sys.modules
 
 
 @needs_deepspeed
-def test_the_example_learns():
-    first, second = run(2, the_example, timeout=400)
-    assert first == second
-    assert first[-1] < first[0] / 2
-
-
-def test_importing_truestep_does_not_import_deepspeed():
-    subprocess.run([sys.executable, "-c", "import sys, truestep; assert 'deepspeed' not in sys.modules"], check=True)
+def test_the_norm_in_deepspeeds_loop_the_manual_the_example_and_what_is_refused(tmp_path):
+    run(2, in_turn, not_imported, own_loop, partial(the_manual, tmp_path), the_example, refusals, timeout=400)
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.integers(1, 5))

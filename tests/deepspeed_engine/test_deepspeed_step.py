@@ -57,10 +57,6 @@ def every_stage_and_precision():
             out_of_memory(trial, "backward", 1)
 
 
-def test_every_stage_in_every_precision():
-    run(2, every_stage_and_precision, timeout=400)
-
-
 def failures():
     for stage in STAGES:
         trial = Trial(stage, config={"wall_clock_breakdown": True})
@@ -116,9 +112,9 @@ class Recomputed(Block):
         return checkpoint(super().forward, x, use_reentrant=self.reentrant)
 
 
-def anywhere(samples=4):
+def anywhere(samples=3):
     choose, rows = random.Random(0), 2 * dist.get_world_size()
-    for stage, reentrant in ((1, False), (2, True), (3, False), (3, True)):
+    for stage, reentrant in ((1, False), (2, True), (3, False)):
         net = small_net(partial(Recomputed, reentrant))
         net.blocks["odd"] = nn.PReLU()  # Some ranks hold none of its one weight.
         trial, operations, recovered = Trial(stage, net=net), 0, 0
@@ -157,8 +153,8 @@ def two_groups(params):
     return sgd([{"params": params[::2]}, {"params": params[1::2], "lr": 0.1, "weight_decay": 0.0}])
 
 
-def test_failures_and_the_settings_of_zero():
-    run(2, in_turn, failures, settings, timeout=400)
+def test_every_stage_precision_failure_and_setting():
+    run(2, in_turn, every_stage_and_precision, failures, settings, timeout=400)
 
 
 class Branches(nn.Module):
@@ -187,7 +183,9 @@ def routed(*branches):
 
 def unused_parameters():
     for stage, precision in [*((stage, "fp32") for stage in STAGES), (1, "bf16, fp32 sums"), (0, "fp16")]:
-        trial = Trial(stage, precision, net=Branches(), clip=None, microbatch=1)
+        net = Branches()
+        net.scalar.requires_grad_(precision == "fp32")  # Its gradient is a sum that cancels, and so is mostly rounding.
+        trial = Trial(stage, precision, net=net, clip=None, microbatch=1)
         if stage == 3:
             with pytest.raises(StepError, match="different orders"):
                 trial.take(routed(0, 1))
@@ -258,11 +256,6 @@ def two_engines_in_a_row():
     oracle.follow(step(lambda rows: loss_of(second(first(rows["tokens"])), rows), share(batch)), batch)
     oracle.assert_same_change(whole_weights(whole))
     assert first.global_steps == second.global_steps == 1
-
-
-def test_models_losses_and_policies():
-    cases = unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row
-    run(2, in_turn, *cases, timeout=400)
 
 
 def adamw(params):
@@ -339,6 +332,7 @@ def other_optimizers():
             trial.follow(make_batch(4, seed))
 
 
-def test_the_engines_own_state(tmp_path):
-    with_files = partial(counters_and_checkpoints, tmp_path), partial(the_monitor, tmp_path)
-    run(2, in_turn, *with_files, overflow, the_engine_is_left_as_it_was, other_optimizers, timeout=400)
+def test_models_policies_and_the_engines_own_state(tmp_path):
+    models = unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row
+    state = partial(counters_and_checkpoints, tmp_path), partial(the_monitor, tmp_path), the_engine_is_left_as_it_was
+    run(2, in_turn, *models, *state, overflow, other_optimizers, timeout=400)

@@ -37,6 +37,12 @@ def is_engine(module: nn.Module) -> bool:
     return is_loaded() and isinstance(module, sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine)
 
 
+def shape_of(param: torch.Tensor) -> torch.Size:
+    """At ZeRO 3 the parameter itself is empty between uses."""
+    shape: torch.Size = getattr(param, "ds_shape", param.shape)
+    return shape
+
+
 def refuse_bare(params: Iterable[torch.Tensor]) -> None:
     """For parameters that came without their engine. Where ZeRO keeps the gradient, `param.grad` says nothing."""
     if is_loaded() and any(hasattr(param, "_hp_mapping") or hasattr(param, "ds_id") for param in params):

@@ -79,7 +79,7 @@ def held_still(optimizer: torch.optim.Optimizer, idle: Sequence[tuple[torch.Tens
     def restore(*_: object) -> None:
         for (master, slot), saved in zip(idle, before, strict=True):
             for name, value in tensors(master).items():
-                slot.of(value).copy_(saved.get(name, 0))
+                slot.of(value).copy_(saved.get(name, value.new_zeros(())))
 
     # A hook, since DeepSpeed copies each master to the model straight after stepping it.
     with optimizer.register_step_post_hook(restore) if idle else contextlib.nullcontext():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from truestep._engines import deepspeed
 from truestep._engines.c10d import Ranks
 from truestep._errors import name_ranks
 from truestep._layout.census import Census, Standing
@@ -12,7 +13,7 @@ def explain(rank: int, survey: Survey, census: Census) -> str:
     rows = [("parameter", "shape", "this rank holds", "copies", "from")]
     for holding, standing in zip(survey.holdings, census.standings, strict=True):
         name = holding.names[0] if holding.tie is not None else census.names[standing.weight]
-        shape = " × ".join(map(str, holding.param.shape)) or "scalar"
+        shape = " × ".join(map(str, deepspeed.shape_of(holding.param))) or "scalar"
         rows.append((name, shape, _holds(holding), _copies(standing), "; ".join(_sources(holding, standing))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     stage = f", stage {census.stage} of {census.stages}" if census.stages > 1 else ""

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/deepspeed_zero.py --stage 3
 
-Without a GPU, set DS_ACCELERATOR=cpu.
+Without a GPU, set DS_ACCELERATOR=cpu. DeepSpeed then compiles an extension on its first run, which takes minutes.
 """
 
 import argparse

@@ -83,7 +83,7 @@ def test_awkward_graphs(name):
     assert_as_plain(GRAPHS[name])
 
 
-@pytest.mark.parametrize("name", ["plain", "two weights in one operation", "output feeds an output", "checkpoint"])
+@pytest.mark.parametrize("name", ["plain", "two weights in one operation", "output feeds an output"])
 def test_the_weights_wait_for_the_second_half(name):
     assert gradients(GRAPHS[name], split=True)[1][2:] == [None, None]
 
@@ -104,3 +104,15 @@ def test_random_graphs(program, further_outputs):
         return [values[-1], *(values[index % len(values)] for index in further_outputs)]
 
     assert_as_plain(graph)
+
+
+def test_a_checkpoint_is_computed_again_only_once():
+    layers, calls = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3))), []
+    layers.register_forward_pre_hook(lambda *_: calls.append(None))
+    x = torch.ones(1, 2, requires_grad=True)
+    expected = torch.autograd.grad(layers(x).sum(), [x, *layers.parameters()])
+    calls.clear()
+    output = checkpoint(layers, x, use_reentrant=False)
+    split_backward.to_inputs([output.sum()], [None], [x])()
+    assert len(calls) == 2
+    torch.testing.assert_close([tensor.grad for tensor in (x, *layers.parameters())], list(expected))

@@ -8,6 +8,7 @@ its whole backward in the first half.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,7 +60,7 @@ def _forks(roots: list[Any], input_nodes: set[Any]) -> dict[Any, list[torch.Tens
     """
     parents: dict[Any, list[Any]] = defaultdict(list)
     for node in _reachable(roots, _children):
-        if node.name() in _INDIVISIBLE:
+        if node.name() in _INDIVISIBLE or _is_recomputed(node):
             return None
         for child in _children(node):
             parents[child].append(node)
@@ -78,6 +79,19 @@ def _forks(roots: list[Any], input_nodes: set[Any]) -> dict[Any, list[torch.Tens
                 return None
             forks[node] = weights
     return forks
+
+
+def _is_recomputed(node: Any) -> bool:
+    """Whether the node is inside a checkpoint, which every partial backward would compute again."""
+    found = (getattr(node, name) for name in _saved_names(type(node)))
+    saved = (each for item in found for each in (item if isinstance(item, tuple) else (item,)))
+    hooks = (getattr(each, "unpack_hook", None) for each in saved)
+    return any(getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _children(node: Any) -> list[Any]:

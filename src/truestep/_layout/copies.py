@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -113,18 +114,21 @@ class Copies:
         )
         self._compare(indices, weights, "values", remedy, None)
 
-    def check_same_choice(self, indices: Sequence[int]) -> None:
-        """Raise on every rank unless all copies of a parameter are among `indices`, or none is."""
-        chosen = set(indices)
+    def check_same_choice(self, dtypes: Mapping[int, object]) -> None:
+        """Raise on every rank unless all copies of a parameter are trained, in the same `dtypes`, or none is."""
         marks = {
-            index: torch.tensor([float(index in chosen)], device=CPU) for index in range(len(self.census.standings))
+            index: torch.tensor([index in dtypes, zlib.crc32(repr(dtypes.get(index)).encode())], device=CPU).double()
+            for index in range(len(self.census.standings))
         }
-        highest, lowest = self._extremes(marks, 1)
-        if (differing := (highest > lowest).flatten().nonzero()).numel():
-            name = self.census.names[self.census.copied_weights[int(differing[0])]]
+        highest, lowest = self._extremes(marks, 2)
+        if differing := (highest > lowest).nonzero().tolist():
+            copied, in_dtypes = differing[0]
+            name = self.census.names[self.census.copied_weights[copied]]
             raise LayoutError(
-                f"'{name}' is trained on some of the ranks that hold it and not on others. On all of them, give it to "
-                "the optimizer and set requires_grad alike."
+                f"'{name}' has a different grad_dtype or reduce_dtype on some ranks that hold it. Set them alike."
+                if in_dtypes
+                else f"'{name}' is trained on some of the ranks that hold it and not on others. On all of them, give "
+                "it to the optimizer and set requires_grad alike."
             )
 
     def _compare(

@@ -71,7 +71,7 @@ class State:
             ),
             "masters": {
                 name: masters.tensors[id(param)]
-                for name, (masters, param) in _master_names(layout, trained).items()
+                for name, ((masters, param), *_) in _master_names(layout, trained).items()
                 if id(param) in masters.tensors
             },
         }
@@ -121,28 +121,35 @@ def _record(kind: type[Record], saved: Mapping[str, Any]) -> Record:
     return kind(**{field.name: saved[field.name] for field in dataclasses.fields(kind)})
 
 
-def _master_names(layout: Layout, trained: Trained) -> dict[str, tuple[Masters, torch.Tensor]]:
-    """The parameters of this rank that need a master, by a name that is the same in every layout."""
-    named = {}
+def _master_names(layout: Layout, trained: Trained) -> dict[str, list[tuple[Masters, torch.Tensor]]]:
+    """This rank's parameters that need a master, by a name that is the same in every layout. Tied ones share it."""
+    named: dict[str, list[tuple[Masters, torch.Tensor]]] = {}
     for masters in trained.masters:
         for param in filter(masters.needs_master, masters.params()):
             index = layout._index[id(param)]
             holding, name = layout._survey.holdings[index], layout._census.names[layout._census.standings[index].weight]
             if holding.sharded:  # A checkpoint takes plain tensors of one name for copies, and would keep only one.
                 name += f"[{holding.sharded[1].index(layout._control.rank)} of {len(holding.sharded[1])}]"
-            named[name + "'" * (name in named)] = masters, param
+            named.setdefault(name, []).append((masters, param))
     return named
 
 
 def _matched_masters(
     saved: Mapping[str, torch.Tensor], layout: Layout, trained: Trained
 ) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:
-    named, matched = _master_names(layout, trained), []
+    named = _master_names(layout, trained)
     if saved and not named and trained.params:
         raise ValueError(
             "The state has master weights, but this Step keeps none. Pass the grad_dtype it was saved with."
         )
-    for name in named.keys() & saved.keys():
-        masters, param = named[name]
-        matched.append((masters, param, dtensor.own_part(saved[name].detach(), param, f"The master of '{name}'")))
-    return matched
+    missing = [name for name, ((_, param), *_) in named.items() if param.requires_grad and name not in saved]
+    if missing and saved.keys() - named.keys():
+        raise ValueError(
+            f"The state has no master for '{missing[0]}', but has others that this rank lacks. Save and load each "
+            "rank's own state, or use torch.distributed.checkpoint."
+        )
+    return [
+        (masters, param, dtensor.own_part(saved[name].detach(), param, f"The master of '{name}'"))
+        for name in named.keys() & saved.keys()
+        for masters, param in named[name]
+    ]

@@ -13,6 +13,7 @@ from truestep._engines import dtensor
 from truestep._engines.base import Dtypes
 from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
+from truestep._layout.reducer import expected_dtype
 from truestep._layout.sync import Mode, Sync, wrapper_reductions
 from truestep._norm.sums import LocalGradients
 from truestep._precision import contract, fold
@@ -106,7 +107,8 @@ class Trained:
     def verify(self) -> None:
         """A collective: copies are trained on all their ranks or none, and start from the same values."""
         copies = self._layout._copies
-        copies.check_same_choice(self.indices)
+        kept = (expected_dtype(param, self.dtypes) for param in self.params)
+        copies.check_same_choice({i: (dtype, self.dtypes.wire) for i, dtype in zip(self.indices, kept, strict=True)})
         # The step makes the gradients of copies equal, so only the weights can show that they are no copies.
         fresh = [index for index in self.indices if index not in self._weights_checked]
         copies.check_weights(fresh, [dtensor.local(self._holdings[index].param) for index in fresh])
@@ -180,6 +182,10 @@ class Trained:
         before, standings = totals.gradients, self._layout._census.standings
         found = dict(zip(before.indices, zip(before.tensors, before.factors, strict=True), strict=True))
         dtypes = {key: master.dtype for masters in self.masters for key, master in masters.tensors.items()}
+        if self.dtypes.grads:
+            # What another rank's part of a sharded optimizer steps stays wide: it is still scaled, and could overflow.
+            held = {id(param) for masters in self.masters for param in masters.params()}
+            dtypes |= {key: dtype for key, dtype in self.dtypes.grads.items() if dtype and key not in held}
         final, indices = LocalGradients(), []
         changes = dtypes or self.dtypes.grads
         with contract.enforced(self.params, Dtypes(dtypes)) if changes else contextlib.nullcontext():

@@ -75,7 +75,8 @@ def run_cases(key, chosen, steps=4):
                 started = time.monotonic()
                 microbatch = (number + step) % 2
                 with Strike(trial.part(part), phase, [rank], at=[microbatch]):
-                    report = trial.follow(rows=2 + microbatch)
+                    # A pipeline runs two microbatches at the least, and those of two rows could not shrink.
+                    report = trial.follow(rows=3 if "1f1b" in key[1] else 2 + microbatch)
                 assert (report.retries, report.microbatch) == (1, 1)
                 seconds.append(time.monotonic() - started)
             trial.check_weights()

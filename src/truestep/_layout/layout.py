@@ -162,10 +162,10 @@ class Layout:
     def _sync(self, indices: Sequence[int], dtypes: Dtypes, mode: Mode) -> Sync:
         return Sync(self._survey, self._census, self._routes, self._doubts, self._groups, indices, dtypes, mode)
 
-    def _check_drift(self) -> None:
-        """A collective. Summed gradients are equal whatever the weights are, so only the weights can show drift."""
-        indices = sorted(self._copies.trained)
-        self._copies.check_drift(indices, [dtensor.local(self._survey.holdings[index].param) for index in indices])
+    def _copied_weights(self) -> tuple[tuple[int, ...], list[torch.Tensor]]:
+        """The trained parameters that have copies. Their summed gradients are equal even if they have drifted apart."""
+        indices = tuple(i for i in sorted(self._copies.trained) if self._census.standings[i].copied is not None)
+        return indices, [dtensor.local(self._survey.holdings[index].param).detach() for index in indices]
 
     def _already_synced(self) -> bool:
         return any((grad := reference()) is not None and grad._version == then for reference, then in self._synced)

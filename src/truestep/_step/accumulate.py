@@ -17,6 +17,9 @@ from truestep._step.state import State
 from truestep._step.tally import Metric
 from truestep._step.totals import Totals
 
+# Comparing copies reads all their weights, so it is done at steps 2, 4, 8 and so on, and then at this interval.
+_COMPARE_EVERY = 512
+
 
 def scaled(loss: torch.Tensor, factor: float) -> torch.Tensor:
     return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
@@ -88,6 +91,9 @@ class Accumulate:
             sync.finish()
             gradients = trained.local_gradients(sync, driven=True)
             signals = runner.signals(attempts, left_early=sync.left_early)
+            steps = self._state.counters.steps + 1
+            if steps % _COMPARE_EVERY == 0 or (steps > 1 and steps.bit_count() == 1):
+                signals.weights = runner.layout._copied_weights()
             return Totals(runner.layout._copies, tally, self._metrics, gradients, signals, wanted)
 
         reserved = trained.reserve_state() if runner.splitting.fixed is None else []

@@ -24,8 +24,6 @@ from truestep._recovery.snapshot import Buffers
 # Given what the user's function returned and whether the microbatch is real, returns what to call backward on.
 Take: TypeAlias = "Callable[[object, bool], torch.Tensor | None]"
 
-_DRIFT_CHECKS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
-
 
 @dataclass
 class Share:
@@ -40,7 +38,6 @@ class Passes:
         self.pipeline = model if isinstance(model, Pipeline) else None
         self.modules, self.engines = layout._modules, layout._survey.engines
         self._layout, self._guard = layout, guard
-        self._attempts = 0
         holdings = layout._survey.holdings
         self.params = [holding.param for holding in holdings]
         sharded = {id(h.param) for h in holdings if h.wrapping and h.wrapping.engine.communicates_in_backward}
@@ -60,10 +57,6 @@ class Passes:
             engine.prepare()
         if self.pipeline is not None:
             self.pipeline._prepare([self._layout._copies.device])
-        self._attempts += 1
-        # This reads every copied weight, so it is done ever more rarely.
-        if self._attempts in _DRIFT_CHECKS or self._attempts % _DRIFT_CHECKS[-1] == 0:
-            self._layout._check_drift()
 
     def evaluate(self, fn: Callable[..., object], share: Share, take: Take) -> None:
         with torch.no_grad(), self._driving(Dtypes()):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from truestep import _kernels
 from truestep._engines.base import tilt
 from truestep._errors import LayoutError, StepError
 from truestep._layout.copies import Copies
@@ -27,12 +28,14 @@ class Signals:
     scaled: float = 0
     # Of the batch's first rows. All stages must have the same.
     batch: torch.Tensor | float = 0.0
+    # The indices and values of weights whose copies are to be compared in this step.
+    weights: tuple[tuple[int, ...], list[torch.Tensor]] | None = None
 
 
 _FLAGS = ("means", "sums", "differentiable", "new_metrics", "strained", "left_early", "unit_order", "scaled")
 _SUMS = ("loss", "count", "value_tilt", "value_size", "count_tilt", "count_size", "batch_tilt", "batch_size")
 _STAGES = ("counting", "counting_stage", "counting_stage_squared")
-_NAMED = (*_SUMS, *_STAGES, *_FLAGS)
+_NAMED = (*_SUMS, *_STAGES, "weight_size", "weight_tilt", *_FLAGS)
 
 
 class Totals:
@@ -58,6 +61,7 @@ class Totals:
         of_gradients = local_sums(copies, gradients, wanted)
         parts = [
             _loss_sums(copies, tally, signals),
+            _weight_sums(copies, signals),
             tally.stacked(list(map(float, flags))),
             of_gradients,
             *(_metric_sums(tally, metric) for metric in metrics),
@@ -119,6 +123,8 @@ class Totals:
                 "The ranks ran different FSDP units or ZeRO 3 modules, or in different orders, and so exchanged the "
                 "wrong weights. Run each on every rank: give an idle one a dummy input and add 0 × its output."
             )
+        if self._signals.weights is not None and abs(self["weight_tilt"]) > 1e-12 * self["weight_size"]:
+            self._copies.check_drift(*self._signals.weights)
         if self._copies.in_doubt(self.sums.total, self.sums.drift, self.sums.unchecked):
             self._copies.check_gradients(self.gradients.indices, self.gradients.tensors)
         if self["means"] and self["sums"]:
@@ -139,6 +145,14 @@ class Totals:
                 "Ranks that were taken to see the same tokens have different losses or counts. Pass data=group to "
                 "Layout, with all ranks that see different tokens, context- and expert-parallel ones included."
             )
+
+
+def _weight_sums(copies: Copies, signals: Signals) -> torch.Tensor:
+    """The weights' sum of squares, and the same tilted so that it vanishes if all copies are equal."""
+    if signals.weights is None:
+        return torch.zeros(2, dtype=torch.float64, device=copies.device)
+    indices, weights = signals.weights
+    return copies.shares(indices).matrix[:2] @ _kernels.squares(weights, copies.device)
 
 
 def _loss_sums(copies: Copies, tally: Tally, signals: Signals) -> torch.Tensor:

@@ -318,7 +318,7 @@ def case_what_would_be_wrong_is_refused():
 
     with pytest.raises(RuntimeError, match=r"backward\(\) 2 times"):
         make_trainer(make_model(), type("Twice", (TrainerMixin, OwnBackward), {})).train()
-    with pytest.raises(RuntimeError, match="never reached truestep's"):
+    with pytest.raises(RuntimeError, match="outside truestep's step"):
         make_trainer(make_model(), type("Bypass", (OwnBackward, Trainer), {})).train()
 
     def total(outputs, labels, num_items_in_batch):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from truestep._engines.base import replaced
 from truestep._engines.frameworks import Host, require_known
 
 
@@ -22,6 +23,15 @@ def find(optimizer: object) -> Host | None:
 def before_optimizer_step(plugin: Any, module: Any, optimizer: Any) -> None:
     """Run the `on_before_optimizer_step` hooks and, under automatic optimization, the module's clipping."""
     plugin._after_closure(module, optimizer)
+
+
+def log_unless_taken(module: Any, name: str, value: float) -> None:
+    """Log a step's figure, unless the module logs one of that name itself."""
+    # Lightning refuses a name that one hook logs in two ways, and a manual step runs inside `training_step`.
+    hook = "optimizer_step"
+    if not any(each.meta.name == name and each.meta.fx != hook for each in module.trainer._results.values()):
+        with replaced(module, _current_fx_name=hook):
+            module.log(name, value, on_step=True, on_epoch=False, batch_size=1)
 
 
 class Lightning(Host):

@@ -101,6 +101,18 @@ def loss_of(trainer: Any, training_step: Callable[[], object]) -> torch.Tensor:
     return losses[0]
 
 
+def refusing_backward(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """For the length of a window. Only a backward inside `loss_of` becomes part of the step."""
+
+    def backward(*_: object, **__: object) -> None:
+        raise RuntimeError(
+            f"{type(trainer).__name__} called accelerator.backward() outside truestep's step, where its gradient would "
+            "be lost. Add that term in compute_loss, or put TrainerMixin before the class that defines training_step."
+        )
+
+    return replaced(trainer.accelerator, backward=backward)
+
+
 @contextlib.contextmanager
 def optimizer_callbacks(trainer: Any) -> Iterator[list[str]]:
     """Run the callbacks around the optimizer's step while the gradients exist. Yields the events that have run."""
@@ -129,9 +141,9 @@ def _listens(callback: Any) -> bool:
     return any(getattr(getattr(callback, name), "__func__", None) is not getattr(stock, name) for name in _CALLBACKS)
 
 
-def pass_over_the_loops_step(trainer: Any, events: list[str]) -> contextlib.ExitStack:
-    """Until the result is closed, the loop's own `optimizer.step()` and the callbacks that have run do nothing."""
-    stack, handler = contextlib.ExitStack(), trainer.callback_handler
+def pass_over_the_loops_step(trainer: Any, events: list[str], stack: contextlib.ExitStack) -> None:
+    """The loop's own `optimizer.step()` and the callbacks that have run do nothing. After them, `stack` is closed."""
+    handler = trainer.callback_handler
     after = handler.on_optimizer_step
 
     def last(args: Any, state: Any, control: Any) -> Any:
@@ -142,4 +154,3 @@ def pass_over_the_loops_step(trainer: Any, events: list[str]) -> contextlib.Exit
     stack.enter_context(replaced(handler, on_optimizer_step=last))
     if _CALLBACKS[0] in events:
         stack.enter_context(replaced(handler, on_pre_optimizer_step=lambda args, state, control: control))
-    return stack

@@ -12,25 +12,40 @@ _MEAN = 1
 class Reading(NamedTuple):
     # The targets that the loss's one cross-entropy counted, by class weight in a mean. None if it has none, or several.
     counted: torch.Tensor | None
-    # Whether the loss was divided by the tensor that was offered for that.
-    divided: bool
+    # Whether the loss was divided by the number that was offered for that. On the loss's device, so that none waits.
+    divided: torch.Tensor
     # Whether it is a summed cross-entropy and nothing more.
     bare_sum: bool
+    # Whether it calls sum() or mean() itself, over terms of which the graph says nothing.
+    reduced_by_hand: bool
 
 
 def read(loss: torch.Tensor, offered: torch.Tensor | None) -> Reading:
     nodes = _scalar_nodes(loss)
-    divisors = [_saved(node, "other") for node in nodes if node.name() == "DivBackward0"]
-    divided = offered is not None and any(divisor is offered for divisor in divisors)
     entropies = [node for node in nodes if node.name() in ("NllLossBackward0", "NllLoss2DBackward0")]
-    if len(entropies) != 1:
-        return Reading(None, divided, bare_sum=False)
-    (node,) = entropies
-    if node._saved_reduction == _MEAN:
-        return Reading(_saved(node, "total_weight"), divided, bare_sum=False)
-    target = _saved(node, "target")
-    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # torch hands it back unsigned.
-    return Reading(None if target is None else (target != ignored).sum(), divided, bare_sum=node is loss.grad_fn)
+    entropy = entropies[0] if len(entropies) == 1 else None
+    averaged = entropy is not None and entropy._saved_reduction == _MEAN
+    divided = torch.zeros((), dtype=torch.bool, device=loss.device)
+    for divisor in (_saved(node, "other") for node in nodes if node.name() == "DivBackward0"):
+        # A cast or a copy of the offer serves too. What divides a finished mean equals the offer by chance only.
+        if offered is not None and divisor is not None and (divisor is offered or not averaged):
+            divided = divided | (offered.to(loss.device) == divisor)
+    return Reading(
+        counted=None if entropy is None else _counted(entropy),
+        divided=divided,
+        bare_sum=entropy is loss.grad_fn and entropy is not None and not averaged,
+        reduced_by_hand=any(node.name().startswith(("MeanBackward", "SumBackward")) for node in nodes),
+    )
+
+
+def _counted(entropy: Any) -> torch.Tensor | None:
+    target = _saved(entropy, "target")
+    if target is None:
+        return None
+    if entropy._saved_reduction == _MEAN and entropy._saved_weight is not None:
+        return _saved(entropy, "total_weight")  # It is rounded to the loss's dtype, so it serves only here.
+    ignored: int = (entropy._saved_ignore_index + 2**63) % 2**64 - 2**63  # torch hands it back unsigned.
+    return (target != ignored).sum()
 
 
 def _scalar_nodes(loss: torch.Tensor) -> list[Any]:

@@ -23,7 +23,7 @@ from torch import nn
 
 from truestep import _kernels
 from truestep._engines import dtensor
-from truestep._engines.lightning import before_optimizer_step
+from truestep._engines.lightning import before_optimizer_step, log_unless_taken
 from truestep._errors import StepError
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
@@ -97,6 +97,10 @@ class TruestepPrecision(FSDPPrecision):
     def teardown(self) -> None:
         self._model = self._layout = None  # A Trainer that spawns its ranks is pickled, and process groups cannot be.
 
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        # The inherited cast to float32 would ruin complex, float64 and frozen 16-bit tensors.
+        return module if self.precision == "32-true" else super().convert_module(module)
+
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision in _AUTOCAST:
             return torch.autocast(self._device_type, _AUTOCAST[self.precision], cache_enabled=False)
@@ -130,14 +134,14 @@ class TruestepPrecision(FSDPPrecision):
         self._norms[_key(optimizer)] = None
         optimizers = model.trainer.optimizers
         name = "grad_norm" if len(optimizers) == 1 else f"grad_norm/{optimizers.index(optimizer)}"
-        model.log(name, norm, on_step=True, on_epoch=False, batch_size=1)
+        log_unless_taken(model, name, norm)
         if self.scaler is not None:
             Borrowed(self.scaler)._update(overflow=not math.isfinite(norm))
         if not math.isfinite(norm):
             self._skip(model)
             return result
         self._skips = 0
-        return optimizer.step(closure=lambda: result, **kwargs)
+        return optimizer.step(closure=_only_once(result, optimizer), **kwargs)
 
     def _unscaled(self, optimizer: Any) -> tuple[list[torch.Tensor], Layout]:
         """The optimizer's parameters, their gradients complete and free of the loss scale. A collective."""
@@ -169,6 +173,21 @@ class TruestepPrecision(FSDPPrecision):
                 f"{self._skips} steps in a row were skipped for non-finite gradients. The weights are those of the "
                 "last applied step. Check the data and the learning rate, or raise max_skips."
             )
+
+
+def _only_once(result: Any, optimizer: Any) -> Callable[[], Any]:
+    """The closure for an optimizer, after the real one has run."""
+    results = [result]
+
+    def closure() -> Any:
+        if not results:
+            raise RuntimeError(
+                f"{type(optimizer).__name__} evaluates the loss more than once in a step, but TruestepPrecision has "
+                "checked and clipped the first gradient only. Remove TruestepPrecision."
+            )
+        return results.pop()
+
+    return closure
 
 
 def _key(optimizer: Any) -> int:

@@ -54,8 +54,12 @@ def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
     return loss_fn
 
 
+def _pretrained(model: nn.Module) -> Any:
+    return next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+
+
 def _shifts_labels(model: nn.Module, *, otherwise: bool) -> bool:
-    inner: Any = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+    inner = _pretrained(model)
     return otherwise if inner is None else inner.can_generate() and not inner.config.is_encoder_decoder
 
 
@@ -97,7 +101,7 @@ class TrainerMixin(engine.Seams):
         if taken := sorted(self._truestep_options.keys() & {"model", "optimizer", "split", "rows"}):
             raise ValueError(f"The Trainer sets Step's {taken[0]} itself. Remove it from step_options.")
         self._truestep: Step | None = None
-        self._truestep_window: list[Any] = []
+        self._truestep_window: list[_window.Batch] = []
         self._truestep_stepped = False
         self._truestep_passing = contextlib.ExitStack()
         super().__init__(*args, **kwargs)
@@ -110,27 +114,42 @@ class TrainerMixin(engine.Seams):
         """Start an accumulation window."""
         self._truestep_window, self._truestep_stepped = [], False
         inherited = super().get_batch_samples  # type: ignore[misc]
-        return engine.window_of(self, lambda: inherited(*args, **kwargs))
+        self._truestep_passing.close()
+        batches, count = engine.window_of(self, lambda: inherited(*args, **kwargs))
+        if batches:
+            self._truestep_passing.enter_context(engine.refusing_backward(self))
+        return batches, count
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: object = None) -> torch.Tensor:
         """Keep the inputs until the window's last, then take the whole step. The losses returned sum to the step's."""
-        self._truestep_window.append(inputs)
+        if self._truestep_stepped:
+            raise RuntimeError(
+                f"{type(self).__name__} called super().training_step() twice for one batch, which would take two "
+                "optimizer steps. Call it once, and add the losses in compute_loss."
+            )
+        self._truestep_window.append(_window.Batch(inputs))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         window, self._truestep_window = tuple(self._truestep_window), []
         with engine.optimizer_callbacks(self) as events:
             self.last_report = report = self._truestep_open()(self._truestep_loss_fn(model), window)
-        self._truestep_stepped, self._truestep_passing = True, engine.pass_over_the_loops_step(self, events)
+        self._truestep_stepped = True
+        engine.pass_over_the_loops_step(self, events, self._truestep_passing)
         return torch.tensor(report.loss, device=self.args.device)
 
     def _truestep_loss_fn(self, model: nn.Module) -> Callable[[_window.Window], Mean]:
         inherited = super().training_step  # type: ignore[misc]
         shifted = _shifts_labels(model, otherwise=False)
+        generates = (inner := _pretrained(model)) is not None and inner.can_generate()
 
         def loss_fn(piece: _window.Window) -> Mean:
-            expected = _counting.count_labels(piece[0], shifted=shifted).to(self.args.device)
+            ((inputs, cut),) = piece
+            in_doubt = cut and _counting.has_label_sequences(inputs)  # Before compute_loss pops the labels.
+            expected = _counting.count_labels(inputs, shifted=shifted).to(self.args.device)
             offered = expected.clamp(min=1)
-            loss = engine.loss_of(self, lambda: inherited(model, piece[0], offered))
+            loss = engine.loss_of(self, lambda: inherited(model, inputs, offered))
+            if in_doubt:
+                _counting.require_known_count(loss, offered, generates=generates)
             return _counting.as_mean(loss, expected, offered)
 
         return loss_fn
@@ -139,7 +158,8 @@ class TrainerMixin(engine.Seams):
         if self._truestep is None:
             limit = self.args.max_grad_norm
             options: dict[str, Any] = {"clip": limit if limit and limit > 0 else None, **self._truestep_options}
-            self._truestep = Step(self.model_wrapped, self.optimizer, split=_window.split, rows=_window.rows, **options)
+            cutting = _window.Splitter(self.args.train_batch_size)
+            self._truestep = Step(self.model_wrapped, self.optimizer, split=cutting.split, rows=cutting.rows, **options)
         return self._truestep
 
     def _truestep_close(self) -> None:

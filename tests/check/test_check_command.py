@@ -131,6 +131,21 @@ def test_a_command_that_does_not_exist(capsys):
     assert "The reference failed with exit status 127" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("rest", "timeout"), [("true", 600), ("sleep 300", 0.2)], ids=["ends", "runs on"])
+def test_a_wrapper_that_sets_pythonpath_is_suspected(rest, timeout):
+    Path("train.sh").write_text(f"export PYTHONPATH=src\n{rest}\n")
+    with pytest.raises(check.CheckError, match="a wrapper script that sets PYTHONPATH"):
+        check.record("sh train.sh", "run", timeout=timeout)
+
+
+def test_pythonpath_in_quotes_is_left_alone():
+    words = r"""'a PYTHONPATH=b' "c \" PYTHONPATH=d" e\ f\' """
+    with pytest.raises(check.CheckError, match="without an optimizer step"):
+        check.record(f"printf '%s|' {words} > words; PYTHONPATH='src' printenv PYTHONPATH > path", "run")
+    assert Path("words").read_text() == """a PYTHONPATH=b|c " PYTHONPATH=d|e f'|"""
+    assert Path("path").read_text().endswith("inject:src\n")
+
+
 def test_a_hang_is_stopped():
     with pytest.raises(check.CheckError, match=r"(?s)still running after 3 s.*--timeout.*\| stuck"):
         check.record("echo stuck; sleep 300 & echo $! > pid; wait", "run", timeout=3)

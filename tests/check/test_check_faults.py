@@ -22,6 +22,7 @@ SOUND = {
     "GradScaler": ("", 2, "--precision scaler --layout ddp"),
     "reduced by hand": ("--optimizer SGD", 2, "--optimizer SGD --layout by-hand"),
     "ZeroRedundancyOptimizer": ("", 2, "--layout zero"),
+    "owners that broadcast": ("--lr 1e-5", 2, "--lr 1e-5 --layout ddp --owners"),
     "FSDP1": ("--clip 0.1", 2, "--clip 0.1 --layout fsdp1"),
     "FSDP1 with flat, tied parameters": ("--tied", 2, "--tied --layout fsdp1-flat"),
     "FSDP1 in bf16": ("", 2, "--layout fsdp1 --precision policy"),
@@ -65,6 +66,10 @@ FAULTS = {
     "one weight unreduced": ("", 2, "--layout ddp --fault ignored", 1, "copies", "of '2.up.weight' is not"),
     "tied weights unsummed": ("--tied", 2, "plain_pipeline --tied --fault untied", 1, "copies", "0.weight"),
     "a rate for each rank": ("", 2, "--layout ddp --fault own-rate", 1, "copies", "another update on rank 1"),
+    "owners that do not broadcast": (
+        *("--lr 1e-5", 2, "--lr 1e-5 --layout ddp --owners --fault no-broadcast"),
+        *(2, "copies", "Broadcast each parameter"),
+    ),
     "detached": ("", 2, "--layout ddp --fault detached", 1, "missing gradient", "'0.weight'"),
     "left out of the optimizer": ("", 2, "--layout fsdp2 --fault left-out", 1, "missing gradient", "no optimizer"),
     "no zero_grad": ("", 2, "--layout ddp --fault no-zero-grad", 2, "leftover gradients", "the candidate's"),
@@ -91,6 +96,7 @@ FAULTS = {
     "dropout": ("--dropout 0.1", 2, "--dropout 0.1 --layout ddp", 1, "dropout", "reference and the candidate"),
     "another rate": ("", 2, "--layout ddp --lr 0.002", 1, "update", "lr is 0.002 in the candidate"),
     "a rate lost in bf16": ("--precision bfloat16", 1, "--precision bfloat16 --lr 0.0012", 1, "update", "lr is"),
+    "no weight decay": ("", 1, "--decay 0", 1, "update", "weight_decay is 0 in the candidate and 0.01 in the"),
     "another optimizer": ("", 1, "--optimizer SGD", 1, "update", "SGD in the candidate"),
     "a step too few": ("", 1, "--steps 2", 3, "steps", "took 3 steps"),
 }

@@ -14,6 +14,7 @@ from torch import nn
 
 from truestep import check
 from truestep._check.cli import main
+from truestep._engines import observe_hooks
 
 FIXTURE = Path(__file__).with_name("fixtures") / "format-1"
 
@@ -136,6 +137,52 @@ def test_tolerance_can_be_set(good, tmp_path):
     near = train(tmp_path / "near", scale=1.001)
     assert check.compare(good, near)
     assert check.compare(good, near, tolerance=1e-4).cause == "factor"
+
+
+def test_noise_in_a_gradient_that_should_be_zero(tmp_path):
+    def with_bias(gradient, params):
+        bias = torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.SGD([*params, bias], lr=0.01)
+        optimizer.register_step_pre_hook(lambda *_: setattr(bias, "grad", torch.tensor([gradient])))
+        return optimizer
+
+    zero, noise, wrong = (train(tmp_path / str(g), make=functools.partial(with_bias, g)) for g in (0.0, 1e-9, 1e-3))
+    assert check.compare(zero, noise)
+    assert not check.compare(zero, wrong)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "ours", "theirs"),
+    [("SGD", "momentum", 0.9, 0.9001), ("Adam", "betas", (0.9, 0.999), (0.9, 0.95)), ("Adam", "eps", 1e-8, 1e-9)],
+)
+def test_settings_that_take_long_to_show(tmp_path, kind, name, ours, theirs):
+    def trained(label, value):
+        return train(tmp_path / label, make=functools.partial(getattr(torch.optim, kind), lr=1e-3, **{name: value}))
+
+    reference = trained("reference", ours)
+    verdict = check.compare(reference, trained("other", theirs))
+    assert (verdict.step, verdict.cause, f"{name} is" in verdict.explanation) == (1, "update", True), verdict
+    assert check.compare(reference, trained("rounded", torch.tensor(ours).tolist()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernels", "dtype"),
+    [(nn.Linear, {"matmul"}, "tf32"), (nn.GRU, {"rnn"}, "tf32"), (nn.Linear, {"conv", "rnn"}, "float32")],
+)
+def test_tf32_is_seen_where_hooks_are_not(tmp_path, monkeypatch, kind, kernels, dtype):
+    monkeypatch.setattr(observe_hooks, "uses_tf32", lambda device: kernels)
+    model = kind(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with check.recording(tmp_path):
+        model.forward(torch.ones(2, 3))[0].sum().backward()  # Around the hooks, like compiled code.
+        optimizer.step()
+    assert check.compare(tmp_path, tmp_path).as_dict()["dtype"] == dtype
+
+
+def test_tf32_is_read_from_the_backends(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+    assert "rnn" in observe_hooks.uses_tf32(torch.device("cuda"))
+    assert not observe_hooks.uses_tf32(torch.device("cpu"))
 
 
 def test_weights_changed_between_steps(good, tmp_path):

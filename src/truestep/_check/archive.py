@@ -3,6 +3,8 @@
 header.json   the format and its version, the rank, the world size, the steps asked for, the command
 N.json        one call of an optimizer: parts not described before, who took which step, and the evidence
 N.f64         for each entry of N.json, three sketches: weights before, gradient, weights after
+
+A frame with a step under "watched" has only the weights, before that step, of parts that the rank does not train.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truestep._check import clips
-from truestep._check.differences import Comparison, Measured, factor_of, norm
+from truestep._check.differences import SETTING_TOLERANCE, Comparison, Measured, factor_of, norm, setting_error
 from truestep._check.recording import Recording
 from truestep._check.sketch import HEAD, SQUARES
 from truestep._check.wording import counted, decimal, factor_text, meanings, some
@@ -34,6 +34,7 @@ class Case:
         rules: list[tuple[str, Callable[[], str | None]]] = [
             ("weights", self._weights),
             ("non-finite", self._non_finite),
+            ("copies", self._stale_copies),
         ]
         if self._now.differs("gradient") or _wrong(self._now.gradient_copies):
             rules += [
@@ -76,6 +77,15 @@ class Case:
                     "reference had a finite one or skipped the step."
                 )
         return None
+
+    def _stale_copies(self) -> str | None:
+        if not (stale := _wrong(self._now.followers)):
+            return None
+        return (
+            f"Copies that disagree: rank {stale[0].copy.ranks[0]} computes with {_names(stale[:1])} but does not step "
+            f"it, and its weights are not those of rank {stale[0].pair.copies[0].ranks[0]}, which does. Broadcast each "
+            "parameter from the rank that steps it after every step, or give every rank's optimizer all of them."
+        )
 
     def _skip(self) -> str | None:
         ours, theirs = (
@@ -254,12 +264,15 @@ class Case:
         wrong = _wrong(self._now.updates) or self._now.updates
         start, steps = "The gradients agree but the update differs", [self._now.both(each) for each in wrong]
         for ours, theirs in steps:
-            if changed := [name for name, value in ours.settings.items() if theirs.settings.get(name, value) != value]:
+            errors = {name: setting_error(own, theirs.settings.get(name, own)) for name, own in ours.settings.items()}
+            if changed := [name for name, error in errors.items() if error > SETTING_TOLERANCE]:
                 told = (
                     f"{name} is {_setting(theirs.settings[name])} in the candidate and {_setting(ours.settings[name])} "
                     "in the reference"
                     for name in changed[:3]
                 )
+                if not _wrong(self._now.updates):
+                    start = "The gradients agree but the optimizers are set differently, which adds up over many steps"
                 return f"{start}: {'; '.join(told)}."
         if zeros := [each for each, (a, b) in zip(wrong, steps, strict=True) if a.has_gradient != b.has_gradient]:
             return (
@@ -274,4 +287,4 @@ class Case:
 
 
 def _setting(value: object) -> str:
-    return ", ".join(f"{each:g}" for each in value) if isinstance(value, list) else str(value)
+    return ", ".join(f"{each:.7g}" for each in value) if isinstance(value, list) else str(value)

@@ -18,6 +18,9 @@ WHOLE_MODEL = "(whole model)"
 _SENSITIVITY = 4
 # Copies come out of one reduction, so they agree more closely than two runs do.
 _COPIES = 0.1
+# These may take many steps to show in the weights, so they are compared as numbers. One may be held in float32.
+_SLOW_SETTINGS = ("weight_decay", "momentum", "betas", "eps")
+SETTING_TOLERANCE = 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +81,13 @@ def factor_of(measured: list[Measured]) -> float | None:
     return factor if math.isfinite(factor) else None
 
 
+def setting_error(ours: object, theirs: object) -> float:
+    """Relative, between two values of an optimizer's setting."""
+    if not (isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs)):
+        return float(ours != theirs)
+    return float(max((abs(b - a) / abs(a or b) for a, b in zip(ours, theirs, strict=True) if a != b), default=0))
+
+
 def _worst(differences: list[Difference]) -> list[Difference]:
     worst: dict[tuple[str, str], Difference] = {}
     for each in differences:
@@ -105,8 +115,9 @@ class Comparison:
         self.gradients = [self._gradient(*each) for each in trained]
         self.updates = [self._update(each) for each in self.gradients]
         self.gradient_copies, self.weight_copies = _copies(self.gradients), _copies(self.updates)
+        self.followers = [each for pair in pairs for each in self._followers(pair)]
         kinds = {"weights": self.weights, "gradient": self.gradients, "update": self.updates}
-        kinds["copies"] = self.gradient_copies + self.weight_copies
+        kinds["copies"] = self.gradient_copies + self.weight_copies + self.followers
         found = [each.difference(self.step, what) for what, measured in kinds.items() for each in measured]
         self.differences = _worst(found) + self._whole_model()
 
@@ -139,6 +150,20 @@ class Comparison:
             theirs = theirs - (their_old - old)
         return Measured(pair, copy, ours, theirs, allowed)
 
+    def _followers(self, pair: Pair) -> list[Measured]:
+        """The weights of each copy that its rank does not train, beside those of a trained one."""
+        trained = pair.copies[0]
+        if len(trained.steps) < self.step:
+            return []
+        before, found = trained.at(self.step).before, []
+        for copy in pair.followers:
+            # Of a rank's several optimizers, only one is in step with that which trains this parameter.
+            if sketches := copy.watched.get(self.step):
+                nearest = min(sketches, key=lambda each: norm((each - before)[HEAD:]))
+                allowed = weight_tolerance(trained, copy) * math.sqrt(float(before[SQUARES]))
+                found.append(Measured(pair, copy, before[HEAD:], nearest[HEAD:], allowed))
+        return found
+
     def _gradient(self, pair: Pair, copy: Copy) -> Measured:
         ours, theirs = (each.at(self.step).gradient[HEAD:] for each in (pair.reference, copy))
         relative = self.precision.tolerance + self._slack
@@ -164,7 +189,9 @@ class Comparison:
         elif gradient.fits():
             # Adam and its kin divide by the gradient's size, so an element that is noise moves as far as any other.
             relative += 4 * math.sqrt(error) + (4 * math.sqrt(faint) if error else 0.0)
-            size = max(size, norm(theirs.update)) if error > 0.25 else size
+        if gradient.fits() and error > 0.25:
+            # Both gradients are noise, and the reference's may be exactly zero.
+            size = max(size, norm(theirs.update))
         return Measured(pair, copy, ours.update, theirs.update, relative * size + self._rounding(gradient))
 
     def _rounding(self, measured: Measured) -> float:
@@ -173,7 +200,7 @@ class Comparison:
         return max(epsilon, 1e-14) * math.sqrt(float(self.both(measured)[0].after[SQUARES]))
 
     def _whole_model(self) -> list[Difference]:
-        """Sizes, which rounding changes much less than it does directions, and the learning rate itself."""
+        """Sizes, which rounding changes much less than it does directions, and the optimizer's settings themselves."""
         found = []
         if (factor := factor_of(self.gradients)) is not None:
             allowed = self.precision.scale + self._slack
@@ -187,7 +214,19 @@ class Comparison:
             )
         if not any(each.differs for each in found) and (ratio := self._rate_ratio()) is not None:
             found.append(Difference(WHOLE_MODEL, self.step, "update", abs(ratio - 1), self.precision.scale, ratio, ()))
+        if not any(each.differs for each in found) and (error := self._settings_error()):
+            found.append(Difference(WHOLE_MODEL, self.step, "update", error, SETTING_TOLERANCE, None, ()))
         return _worst(found)
+
+    def _settings_error(self) -> float:
+        errors = [
+            setting_error(ours.settings[name], theirs.settings[name])
+            for ours, theirs in map(self.both, self.updates)
+            if ours.has_gradient and ours.settings.get("optimizer") == theirs.settings.get("optimizer")
+            for name in _SLOW_SETTINGS
+            if name in ours.settings and name in theirs.settings
+        ]
+        return max(errors, default=0.0)
 
     def _rate_ratio(self) -> float | None:
         """The farthest from 1. In 16-bit weights a small update is lost in rounding, and only this shows."""

@@ -7,7 +7,7 @@ import contextlib
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,10 @@ _SAMPLE = 512
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype.to_real()).removeprefix("torch.")
+
+
+def _kernel(module: nn.Module) -> str:
+    return "conv" if isinstance(module, _CONVOLUTIONS) else "rnn" if isinstance(module, nn.RNNBase) else "matmul"
 
 
 class Evidence:
@@ -62,6 +66,14 @@ class Evidence:
         finally:
             observe_hooks.forget_hook(handle)
 
+    def note_tf32(self, modules: Iterable[nn.Module], held: Iterable[torch.Tensor]) -> None:
+        """From the settings alone, since the hook sees neither compiled code nor an RNN's output."""
+        # cuDNN's are on by default, and must not loosen the check of a model that has no use for them.
+        kernels = {"matmul", *map(_kernel, modules)}
+        devices = {tensor.device for tensor in held if tensor.dtype in (torch.float32, torch.complex64)}
+        if any(kernels & observe_hooks.uses_tf32(device) for device in devices):
+            self.dtypes.add("tf32")
+
     def _note_scaler(self) -> None:
         self.scaler_calls += 1
 
@@ -81,7 +93,7 @@ class Evidence:
             return
         if output.is_floating_point():
             self.dtypes.add(dtype_name(output.dtype))
-        if ("conv" if isinstance(module, _CONVOLUTIONS) else "matmul") in observe_hooks.uses_tf32(output.device):
+        if _kernel(module) in observe_hooks.uses_tf32(output.device):
             self.dtypes.add("tf32")
         lots = torch.cuda.get_rng_state(output.device) if output.is_cuda else torch.get_rng_state()
         if self._entry in (None, id(module)):

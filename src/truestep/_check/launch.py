@@ -22,6 +22,12 @@ from truestep._check.errors import CheckError, printable
 
 _INJECT, _KEEPER = Path(__file__).with_name("inject"), Path(__file__).with_name("keeper.py")
 _TAIL_LINES = 30
+# An escaped character or a quoted span, which are to be passed over, or else the assignment.
+_ASSIGNMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<![^\s;&(])(PYTHONPATH=)""", re.DOTALL)
+_KEPT_OUT = (
+    "The recorder gets in through PYTHONPATH, so a wrapper script that sets PYTHONPATH drops it: keep the old value, "
+    "as in PYTHONPATH=src:$PYTHONPATH. `python -I`, `python -E` and containers keep it out too."
+)
 Command = str | Sequence[str | os.PathLike[str]]
 Statuses = dict[Path, dict[str, Any]]
 
@@ -93,7 +99,9 @@ def _start(command: str, folder: Path, steps: int, log: Path) -> subprocess.Pope
         "PYTHONUNBUFFERED": "1",
     }
     # `PYTHONPATH=src python train.py` would leave the recorder out.
-    command = re.sub(r"(?<![^\s;&(])PYTHONPATH=", lambda found: f"{found[0]}{shlex.quote(str(_INJECT))}:", command)
+    command = _ASSIGNMENT.sub(
+        lambda found: f"{found[0]}{shlex.quote(str(_INJECT))}:" if found[1] else found[0], command
+    )
     with log.open("wb") as output:
         return subprocess.Popen(
             [sys.executable, "-I", "-S", _KEEPER, command],
@@ -137,14 +145,12 @@ def _problem(statuses: Statuses, steps: int, ended: int | None, timeout: float) 
         return None
     where = f"after {_progress(statuses, steps)}" if statuses else "before its first optimizer step"
     if ended is None:
-        return f"was still running after {timeout:g} s, {where}. If it is slow and not hung, raise --timeout."
+        late = f"was still running after {timeout:g} s, {where}. If it is slow and not hung, raise --timeout."
+        return late if statuses else f"{late} If it was training, no process was recorded. {_KEPT_OUT}"
     if ended:
         return f"failed with exit status {ended}, {where}."
     if not statuses:
-        return (
-            "ended without an optimizer step. The recorder follows torch.optim.Optimizer and its subclasses, and "
-            "gets in through PYTHONPATH: `python -I`, `python -E` and containers keep it out."
-        )
+        return f"ended without an optimizer step of a torch.optim.Optimizer or a subclass. {_KEPT_OUT}"
     if len(statuses) < (here := max(each["here"] for each in statuses.values())):
         return f"ended with only {len(statuses)} of its {here} ranks having taken an optimizer step."
     return None

@@ -21,6 +21,8 @@ Mapping = dict[Copy, Copy]
 class Pair(NamedTuple):
     reference: Copy
     copies: list[Copy]
+    # Copies on ranks that compute with the parameter and leave its training to others.
+    followers: list[Copy]
 
     @property
     def name(self) -> str:
@@ -51,15 +53,22 @@ def match(reference: Recording, candidate: Recording) -> list[Pair]:
     absent, extra = _unmatched(best, params, candidate.copies)
     if absent or extra:
         raise CheckError(_mismatch(absent, extra, params))
-    return [Pair(param, copies) for param, copies in _gathered(best, params).items() if copies]
+    return [_pair(param, copies) for param, copies in _gathered(best, params).items() if copies]
 
 
 def _gathered(mapping: Mapping, params: list[Copy]) -> dict[Copy, list[Copy]]:
-    """A rank may keep the other stages' layers without training them. Those are no copies."""
     found: dict[Copy, list[Copy]] = {param: [] for param in params}
     for copy, param in mapping.items():
         found[param].append(copy)
-    return {param: [copy for copy in copies if copy.steps] or copies for param, copies in found.items()}
+    return found
+
+
+def _pair(param: Copy, copies: list[Copy]) -> Pair:
+    """A rank may keep the other stages' layers without using them. Those are no copies."""
+    if not (trained := [copy for copy in copies if copy.steps]):
+        return Pair(param, copies, [])
+    trainers = {rank for copy in trained for rank in copy.ranks}
+    return Pair(param, trained, [copy for copy in copies if copy.watched and trainers.isdisjoint(copy.ranks)])
 
 
 def _strangers(mapping: Mapping) -> int:

@@ -120,6 +120,14 @@ class Recorder:
                 if self._counts[part] <= self._steps:
                     gradient = None if tensor.grad is None else self._gradient(part, factor)
                     self._taken.append(_Taken(part, settings[id(group)], self._weights(part), gradient))
+        if self._taken:
+            self._watch(max(self._counts[each.part] for each in self._taken))
+
+    def _watch(self, step: int) -> None:
+        """Parts that the backward pass reaches and no optimizer here holds. Another rank may be training them."""
+        idle = (part for parts in self._parts.values() for part in parts if not self._counts[part])
+        if used := [part for part in idle if part not in self._awaited and part.holder.grad is not None]:
+            self._write([_Taken(part, {}, self._weights(part), None) for part in used], {}, watched=step)
 
     def _weights(self, part: Part) -> torch.Tensor:
         return sketch.sketch(observe.values(part, part.holder), part.shape, part.place, self._width)
@@ -135,6 +143,7 @@ class Recorder:
     def _survey(self, held: list[torch.Tensor], optimizer: Optimizer) -> None:
         survey = observe.Survey(optimizer, held, self._evidence.modules.values())
         self._evidence.dtypes |= set(map(dtype_name, survey.dtypes))
+        self._evidence.note_tf32(survey.modules, held)
         fresh = [part for part in survey.parts if id(part.holder) not in self._parts]
         for part in fresh:
             self._parts.setdefault(id(part.holder), []).append(part)
@@ -171,8 +180,11 @@ class Recorder:
         self.is_done = (complete and busiest >= self._steps) or busiest >= _PATIENCE * self._steps
         self._told()
 
-    def _write(self, taken: list[_Taken], seen: dict[str, Any]) -> None:
-        """With nothing `seen`, these are parts that no optimizer has stepped yet: their step is 0."""
+    def _write(self, taken: list[_Taken], seen: dict[str, Any], watched: int = 0) -> None:
+        """With nothing `seen`, these are parts that no optimizer has stepped yet: their step is 0.
+
+        `watched` is then the step that the rank's other parts are about to take.
+        """
         assert self.writer is not None
         fresh = [each.part for each in taken if each.part not in self._numbers]
         self._numbers |= {part: len(self._numbers) + index for index, part in enumerate(fresh)}
@@ -185,7 +197,7 @@ class Recorder:
             gradient = nothing if each.gradient is None else each.gradient
             sketches += [each.before, gradient, self._weights(each.part) if seen else nothing]
         frame = {"parts": [*map(_described, fresh)], "entries": entries, "settings": [*settings.values()]}
-        self.writer.append({**frame, "width": self._width, "seen": seen}, sketches)
+        self.writer.append({**frame, "width": self._width, "seen": seen, "watched": watched}, sketches)
 
 
 def _described(part: Part) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Copy:
     start: torch.Tensor
     # Empty for a parameter that no optimizer holds.
     steps: list[Taken] = dataclasses.field(default_factory=list)
+    # If it has a gradient all the same: its weights before each step, once for each of its rank's optimizers.
+    watched: dict[int, list[torch.Tensor]] = dataclasses.field(default_factory=dict)
 
     def at(self, step: int) -> Taken:
         """A step that it did not take left it as it was."""
@@ -103,6 +105,8 @@ class Recording:
                 before, gradient, after = three
                 if number not in parts:
                     parts[number] = _part(described[number], rank, before)
+                if watched := int(frame.get("watched", 0)):
+                    parts[number].watched.setdefault(watched, []).append(before)
                 if step:
                     part = parts[number]
                     part.start = part.start if part.steps else before
@@ -152,7 +156,13 @@ def _joined(parts: list[Copy]) -> Copy:
         before, gradient, after, has_gradient, settings = zip(*(part.at(step) for part in parts), strict=True)
         sums = _sum([*before]), _sum([*gradient]), _sum([*after])
         steps.append(Taken(*sums, any(has_gradient), max(settings, key=len)))
-    return dataclasses.replace(first, elements=elements, start=_sum([part.start for part in parts]), steps=steps)
+    watched = {
+        step: [_sum([*pieces]) for pieces in zip(*(part.watched[step] for part in parts), strict=True)]
+        for step, sketches in first.watched.items()
+        if all(len(part.watched.get(step, ())) == len(sketches) for part in parts)
+    }
+    start = _sum([part.start for part in parts])
+    return dataclasses.replace(first, elements=elements, start=start, steps=steps, watched=watched)
 
 
 def _files(folder: Path) -> dict[Path, archive.RankFile]:

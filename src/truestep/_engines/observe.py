@@ -54,6 +54,7 @@ class Survey:
         self.parts += [
             _part(tensor, [f"parameter {position}"]) for position, tensor in loose if tensor.numel() and not masters
         ]
+        self.modules = list(inside)
         self.dtypes = {dtype for module in inside for dtype in _policy_dtypes(module)}
 
     def _add_flat_parts(self, modules: Iterable[nn.Module], names: Names) -> dict[int, tuple[torch.Tensor, list[str]]]:

@@ -58,9 +58,9 @@ def forget_hook(handle: Any) -> None:
 
 
 def uses_tf32(device: torch.device) -> set[str]:
-    """Which of "matmul" and "conv" round float32 to 10 bits on this device."""
+    """Which of "matmul", "conv" and "rnn" round float32 to 10 bits on this device."""
     if device.type != "cuda":
         return set()
     backends: Any = torch.backends
-    settings = {"matmul": backends.cuda.matmul.fp32_precision, "conv": backends.cudnn.conv.fp32_precision}
-    return {name for name, precision in settings.items() if precision == "tf32"}
+    settings = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
+    return {name for name, setting in settings.items() if setting.fp32_precision == "tf32"}

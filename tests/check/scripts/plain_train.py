@@ -20,7 +20,8 @@ def parse(argv):
         parser.add_argument(f"--{name}", default=default)
     for name, default in {"steps": 3, "accumulate": 1, "seed": 0, "lr": 1e-3, "clip": 0.0, "dropout": 0.0}.items():
         parser.add_argument(f"--{name}", default=default, type=type(default))
-    for name in ("uneven", "tied", "compile", "closure", "guard", "short"):
+    parser.add_argument("--decay", type=float)
+    for name in ("uneven", "tied", "compile", "closure", "guard", "short", "owners"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args(argv)
 
@@ -67,6 +68,10 @@ def lay_out(model, args, rank, world):
 
 def make_optimizer(model, args):
     params = [param for name, param in model.named_parameters() if not (args.fault == "left-out" and "3.bias" in name)]
+    if args.owners:
+        params = params[dist.get_rank() :: dist.get_world_size()]
+    if args.decay is not None:
+        return [torch.optim.AdamW(params, lr=args.lr, weight_decay=args.decay)]
     if args.layout == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -151,6 +156,9 @@ def main(argv=None):
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
+        if args.owners and args.fault != "no-broadcast":
+            for number, param in enumerate(model.parameters()):
+                dist.broadcast(param.detach(), number % world)
         print(f"step {index}")
 
 

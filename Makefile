@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER_TORCHES := 2.11 2.14
+# By file, since the tests of a file often share one launch of the ranks.
+PYTEST = pytest -n 2 --dist loadfile $(ARGS)
 
 # The ranks talk on loopback, and meet at a port that is free.
 LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
@@ -33,7 +35,7 @@ demo-compare: demo
 	$(BIN)/python examples/finetune_compare.py "$(OUT)" "$(OUT)-alone"
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m $(PYTEST)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -45,7 +47,7 @@ test-torch: $(OTHER_TORCHES:%=test-torch-%)
 test-torch-%:
 	test -x .venv-torch$*/bin/pip || $(PYTHON) -m venv .venv-torch$*
 	DS_BUILD_OPS=0 .venv-torch$*/bin/pip install --quiet "torch==$*.*" -e ".[test]"
-	.venv-torch$*/bin/python -m pytest $(ARGS)
+	.venv-torch$*/bin/python -m $(PYTEST)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/clip.py $(ARGS)

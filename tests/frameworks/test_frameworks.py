@@ -46,9 +46,7 @@ def run_cases(names, home):
 
 @pytest.fixture(scope="module")
 def failures(request, tmp_path_factory):
-    chosen = [
-        item.callspec.params["case"] for item in request.session.items if item.originalname == "test_on_two_ranks"
-    ]
+    chosen = [item.callspec.params["case"] for item in request.session.items if item.obj is test_on_two_ranks]
     return run(2, run_cases, chosen, tmp_path_factory.mktemp("frameworks"), timeout=450)
 
 

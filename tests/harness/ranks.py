@@ -74,6 +74,7 @@ def _main(rank, world, port, backend, log, fn, args, kwargs):
     os.dup2(descriptor, 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    torch.set_num_threads(1)  # After a fork torch rebuilds its thread pool, and aborts if two threads race to do so.
     status = 1
     try:
         if "nccl" in backend:

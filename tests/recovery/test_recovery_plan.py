@@ -115,3 +115,12 @@ def test_of_a_long_attempt_only_the_end_is_exchanged():
     calls = [collective((0, 1), size)[1][0] for size in range(1000)]
     floors = plan.floors([plan.count(made, {"01": (0, 1)}) for made in (calls, calls[:998])])
     assert (plan.tail(calls, floors), plan.sequence(calls, floors)) == ([(998, calls[998]), (999, calls[999])], [])
+
+
+def test_only_the_root_of_a_gather_into_one_tensor_gets_room_for_it():
+    """gloo lacks this call, so no test on real ranks covers it."""
+    spec = {"shape": [2, 3], "dtype": "torch.float32", "device": "cuda"}
+    args = {"output_tensor": spec | {"shape": [0]}, "input_tensor": spec, "root_rank": 1}
+    made = {0: Call("g", "g", "gather_into_tensor_", args)}
+    shapes = [plan._stand_in(made, [0, 1, 2], index).args["output_tensor"]["shape"] for index in (1, 2)]
+    assert shapes == [[18], [0]]

@@ -24,7 +24,7 @@ POINT_TO_POINT = ("send", "recv_")
 _GATHERS = ("_allgather_base_", "allgather_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
 _REDUCTIONS = ("allreduce_", "allreduce_coalesced_", "reduce_", "reduce_scatter_", "_reduce_scatter_base_")
 _OTHERS = ("reduce_scatter_tensor_coalesced_", "alltoall_", "alltoall_base_", "barrier", "broadcast_")
-_OPS = (*POINT_TO_POINT, *_GATHERS, *_REDUCTIONS, *_OTHERS, "gather_", "scatter_")
+_OPS = (*POINT_TO_POINT, *_GATHERS, *_REDUCTIONS, *_OTHERS, "gather_", "scatter_", "gather_into_tensor_")
 
 
 class Halted(RuntimeError):
@@ -139,7 +139,7 @@ def install() -> None:
     _users += 1
     if _library is None:
         _library = torch.library.Library("c10d", "IMPL")
-        for op in _OPS:
+        for op in (op for op in _OPS if hasattr(torch.ops.c10d, op)):  # The last came with torch 2.14.
             _library.impl(op, torch.compiler.disable(_kernel(op)), "BackendSelect", with_keyset=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -129,6 +130,9 @@ def _stand_in(made: Mapping[int, Call], ranks: Sequence[int], index: int) -> Cal
     args, size = dict(call.args), len(ranks)
     if call.op == "gather_":
         args["output_tensors"] = [args["input_tensors"] * size] if args["root_rank"] == index else []
+    elif call.op == "gather_into_tensor_":
+        gathered = math.prod(args["input_tensor"]["shape"]) * size if args["root_rank"] == index else 0
+        args["output_tensor"] = args["input_tensor"] | {"shape": [gathered]}
     elif call.op == "scatter_":
         args["input_tensors"] = [args["output_tensors"] * size] if args["root_rank"] == index else []
     elif call.op == "allgather_":

@@ -13,8 +13,7 @@ from truestep import _kernels
 from truestep._engines.base import tilt
 from truestep._errors import LayoutError, StepError
 from truestep._layout.copies import Copies
-from truestep._norm.sums import LocalGradients as LocalGradients
-from truestep._norm.sums import Sums, Wanted, local_sums
+from truestep._norm.sums import LocalGradients, Sums, Wanted, local_sums
 from truestep._step.tally import Metric, Tally
 
 

@@ -83,7 +83,7 @@ def _forks(roots: list[Any], input_nodes: set[Any]) -> dict[Any, list[torch.Tens
 
 def _is_recomputed(node: Any) -> bool:
     """Whether the node is inside a checkpoint, which every partial backward would compute again."""
-    found = (getattr(node, name) for name in _saved_names(type(node)))
+    found = (getattr(node, name) for name in _saved_names(node.__class__))
     saved = (each for item in found for each in (item if isinstance(item, tuple) else (item,)))
     hooks = (getattr(each, "unpack_hook", None) for each in saved)
     return any(getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)

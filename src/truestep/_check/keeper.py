@@ -21,7 +21,10 @@ _GRACE_SECONDS, _LIMIT_SECONDS = 2, 20
 
 
 def _parents() -> dict[int, int]:
-    """The parent of each process that is not a zombie."""
+    """The parent of each process.
+
+    On Linux zombies count until they are reaped: a process shows as one while its other threads are still running.
+    """
     if sys.platform != "linux":
         with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat="], stdout=subprocess.PIPE, text=True) as ps:
             rows = [line.split() for line in ps.communicate()[0].splitlines()]
@@ -29,9 +32,7 @@ def _parents() -> dict[int, int]:
     parents = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, ValueError):
-            state, parent = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                parents[int(pid)] = int(parent)
+            parents[int(pid)] = int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1])
     return parents
 
 
@@ -52,9 +53,9 @@ def _end_all() -> None:
                 os.kill(pid, signal.SIGKILL if waited > _GRACE_SECONDS else signal.SIGTERM)
         asked |= alive
         time.sleep(0.05)
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
 
 def main(command: str) -> int:

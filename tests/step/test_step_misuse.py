@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from harness.faults import out_of_memory
 from harness.layouts import LAYOUTS, build, mesh_of
@@ -22,6 +22,19 @@ def backwards_through_different_units():
     step = Step(heads, sgd(heads.parameters()))
     with pytest.raises(StepError, match="different FSDP units"):
         step(lambda x: Sum([head(x) for head in heads][dist.get_rank()].sum()), torch.ones(1, 2))
+
+
+def backwards_through_different_fsdp1_units():
+    class Heads(nn.ModuleList):
+        def forward(self, x):
+            return [head(x) for head in self]
+
+    options = {"device_id": torch.device("cpu"), "backward_prefetch": None}
+    heads = Heads(FullyShardedDataParallel(nn.Linear(2, 2), **options) for _ in range(2))
+    model = FullyShardedDataParallel(heads, **options)
+    step = Step(model, sgd(model.parameters()))
+    with pytest.raises(StepError, match="different FSDP units"):
+        step(lambda x: Sum(model(x)[dist.get_rank()].sum()), torch.ones(1, 2))
 
 
 def a_forward_outside_the_step():
@@ -65,6 +78,7 @@ def another_default_device():
     "case",
     [
         backwards_through_different_units,
+        backwards_through_different_fsdp1_units,
         a_forward_outside_the_step,
         a_model_on_one_rank_that_talks_to_another,
         views_cross_without_what_they_view,

@@ -41,7 +41,7 @@ class Fsdp1(Engine):
         self._states = states
         self._units = [state for state in states if state._handle is not None]
         self._reached: set[int] = set()
-        self._checksum = self._forwards = 0
+        self._checksum = self._turns = 0
         by_groups: dict[object, Wrapping] = {}
         self._wrappings: dict[int, Wrapping] = {}
         for state in self._units:
@@ -97,25 +97,36 @@ class Fsdp1(Engine):
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:
         self._reached = set()
-        self._checksum = self._forwards = 0
+        self._checksum = self._turns = 0
         with contextlib.ExitStack() as stack:
             for state in self._states:
                 stack.enter_context(replaced(state, _sync_gradients=True))
             for index, state in enumerate(self._units):
                 handle = state._handle
                 views = functools.partial(self._use_views, index, handle, handle._use_unsharded_views)
-                stack.enter_context(replaced(handle, _use_unsharded_views=views))
+                backward = functools.partial(self._start_backward, index, handle, handle.prepare_gradient_for_backward)
+                stack.enter_context(
+                    replaced(handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward)
+                )
             yield
+
+    def _take_turn(self, index: int, handle: Any) -> None:
+        ranks = self._wrappings[id(_params(handle)[0])].ranks
+        self._turns += 1
+        code = zlib.crc32(f"{self._turns} {index}".encode()) % 4093
+        self._checksum += tilt(ranks.index(c10d.own_rank()), len(ranks)) * code
+
+    def _start_backward(self, index: int, handle: Any, prepare: Callable[[], None]) -> None:
+        # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
+        self._take_turn(index, handle)
+        prepare()
 
     def _use_views(self, index: int, handle: Any, use_views: Callable[..., None], as_params: bool) -> None:
         use_views(as_params=as_params)
         if handle._training_state != HandleTrainingState.FORWARD:
             return
+        self._take_turn(index, handle)
         params = _params(handle)
-        ranks = self._wrappings[id(params[0])].ranks
-        self._forwards += 1
-        code = zlib.crc32(f"{self._forwards} {index}".encode()) % 4093
-        self._checksum += tilt(ranks.index(c10d.own_rank()), len(ranks)) * code
         # FSDP1 gives an unused parameter zeros, on which an optimizer would still apply decay and momentum.
         for param, view in zip(params, handle.flat_param._tensors, strict=True) if handle._use_orig_params else ():
             if view.requires_grad:

@@ -3,6 +3,7 @@
 import os
 import platform
 import socket
+import statistics
 import time
 from pathlib import Path
 
@@ -17,11 +18,16 @@ def add_clock(parser):
 
 
 def race(rivals, rounds, clock="wall", before=lambda name: None, wait=lambda: None):
-    """Each rival's shortest time in seconds. They take turns, so that a slow spell of the machine hits all alike.
+    """Each rival's shortest time in seconds."""
+    return {name: min(times) for name, times in laps(rivals, rounds, clock, before, wait).items()}
+
+
+def laps(rivals, rounds, clock="wall", before=lambda name: None, wait=lambda: None):
+    """Each rival's time in each round. They take turns, so that a slow spell of the machine hits all alike.
 
     `before(name)` runs untimed ahead of every call. `wait` returns when a device has finished.
     """
-    now, best, names = CLOCKS[clock], dict.fromkeys(rivals, float("inf")), list(rivals)
+    now, times, names = CLOCKS[clock], {name: [] for name in rivals}, list(rivals)
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
@@ -30,8 +36,15 @@ def race(rivals, rounds, clock="wall", before=lambda name: None, wait=lambda: No
             start = now()
             rivals[name]()
             wait()
-            best[name] = min(best[name], now() - start)
-    return best
+            times[name].append(now() - start)
+    return times
+
+
+def ratio(times, others):
+    """The median over the rounds of one rival's time ÷ another's, with that median's 95% confidence interval."""
+    ratios = sorted(mine / theirs for mine, theirs in zip(times, others, strict=True))
+    beyond = max(0, int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1)
+    return f"{statistics.median(ratios):.3f} ({ratios[beyond]:.2f} to {ratios[-1 - beyond]:.2f})"
 
 
 def hardware(device=None, clock="wall"):

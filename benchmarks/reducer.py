@@ -1,17 +1,18 @@
 """Time a step that reduces with truestep's reducer against one that reduces with DDP's, for equal bytes.
 
-Both loops run the same forward, backward and fused SGD. DDP's does not take the norm, which Step always does.
+All loops run the same forward, backward and fused SGD. DDP's do not take the norm, which Step always does.
 It uses one GPU for each rank where there are enough.
 """
 
 import argparse
 import json
+import statistics
 import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from _timing import add_clock, hardware, ms, print_table, race, size, stay_on_loopback
+from _timing import add_clock, hardware, laps, ms, print_table, ratio, size, stay_on_loopback
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -30,7 +31,7 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     add_clock(parser)
     options = parser.parse_args()
@@ -40,7 +41,8 @@ def main():
         torch.multiprocessing.spawn(rank_main, (Path(folder), options), options.ranks)
         rows = json.loads(Path(folder, "results").read_text())
     print(hardware(torch.device("cuda" if options.gpu else "cpu"), options.clock))
-    print_table(f"A step on {options.ranks} ranks, ms", ["model", "sent", "DDP", "Step", "ratio"], rows)
+    header = ["model", "sent", "DDP, ms", "Step, ms", "Step ÷ DDP", "Step ÷ DDP with bucket views"]
+    print_table(f"A step on {options.ranks} ranks", header, rows)
 
 
 def rank_main(rank, folder, options):
@@ -70,27 +72,36 @@ def in_bf16(_, bucket):
 
 
 def measure(layers, width, rows, wire, device, options):
-    models = [
-        DistributedDataParallel(nn.Sequential(*(Layer(width, width, device=device) for _ in range(layers))))
-        for _ in range(2)
-    ]
-    optimizers = [torch.optim.SGD(model.parameters(), lr=1e-6, fused=True) for model in models]
     batch = torch.randn(rows, width, device=device)
-    if wire == torch.bfloat16:
-        models[0].register_comm_hook(None, in_bf16)
 
-    def by_hand():
-        (models[0](batch).square().sum() / rows).backward()
-        optimizers[0].step()
-        optimizers[0].zero_grad()
+    def build(**keywords):
+        net = nn.Sequential(*(Layer(width, width, device=device) for _ in range(layers)))
+        return DistributedDataParallel(net, **keywords), torch.optim.SGD(net.parameters(), lr=1e-6, fused=True)
 
-    with Step(models[1], optimizers[1], microbatch=rows, reduce_dtype=wire) as step:
-        rivals = {"DDP": by_hand, "Step": lambda: step(lambda x: Mean(models[1](x).square().sum(), len(x)), batch)}
+    def by_hand(model, optimizer):
+        if wire == torch.bfloat16:
+            model.register_comm_hook(None, in_bf16)
+
+        def run():
+            (model(batch).square().sum() / rows).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return run
+
+    model, optimizer = build()
+    with Step(model, optimizer, microbatch=rows, reduce_dtype=wire) as step:
+        rivals = {
+            "DDP": by_hand(*build()),
+            "views": by_hand(*build(gradient_as_bucket_view=True)),
+            "Step": lambda: step(lambda x: Mean(model(x).square().sum(), len(x)), batch),
+        }
         wait = torch.cuda.synchronize if options.gpu else lambda: None
-        race(rivals, 2)  # DDP sorts its buckets after the first step.
-        times = race(rivals, options.rounds, options.clock, lambda _: dist.barrier(), wait)
-    sent = sum(param.numel() for param in models[0].parameters()) * wire.itemsize
-    return size(sent), ms(times["DDP"]), ms(times["Step"]), f"{times['Step'] / times['DDP']:.2f}"
+        laps(rivals, 2)  # DDP sorts its buckets after the first step.
+        times = laps(rivals, options.rounds, options.clock, lambda _: dist.barrier(), wait)
+    sent = sum(param.numel() for param in model.parameters()) * wire.itemsize
+    medians = [ms(statistics.median(times[name])) for name in ("DDP", "Step")]
+    return size(sent), *medians, *(ratio(times["Step"], times[name]) for name in ("DDP", "views"))
 
 
 if __name__ == "__main__":

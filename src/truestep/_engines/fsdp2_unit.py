@@ -24,7 +24,7 @@ class _NarrowReduceScatter(DefaultReduceScatter):
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
         received, _ = wire.scatter(input_tensor, self._dtype, group, async_op=False)
-        output_tensor.copy_(wire.add_up(received, group.size()).div_(self._divisor))
+        wire.add_up(received, group.size(), output_tensor).div_(self._divisor)
 
 
 class Unit:

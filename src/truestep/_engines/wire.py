@@ -11,6 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# On the CPU a sum in a wider dtype first widens all of its input. So many elements stay in the cache.
+_CPU_CHUNK = 2**17
+
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
@@ -29,12 +32,12 @@ def scatter(
     return received, dist.all_to_all_single(received, sent, group=group, async_op=async_op)
 
 
-def add_up(received: torch.Tensor, ranks: int) -> torch.Tensor:
-    slices = received.view(ranks, -1)
-    total = slices[0].to(at_least_fp32(received.dtype), copy=True)
-    for piece in slices[1:]:
-        total += piece
-    return total
+def add_up(received: torch.Tensor, ranks: int, out: torch.Tensor) -> torch.Tensor:
+    """Sum the ranks' slices into `out`, which may be one of them."""
+    width = max(_CPU_CHUNK // ranks, 64) if received.is_cpu else max(len(out), 1)
+    for columns, sums in zip(received.view(ranks, len(out)).split(width, 1), out.split(width), strict=True):
+        sums.copy_(columns.sum(0, dtype=at_least_fp32(received.dtype)))
+    return out
 
 
 def gather(piece: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> Any:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from truestep._engines import c10d, dtensor, wire
 from truestep._engines.base import Dtypes
+from truestep._layout.reused import Reused
 
 _BUCKET_BYTES = 25 * 2**20
 # How many later buckets leave before the second half of a bucket's sum, which has to wait for the first.
@@ -46,6 +47,11 @@ class Reducer:
         self.unused, self.left_early, self._started, self._advanced = set(), False, 0, 0
         for bucket in self._buckets:
             bucket.release()
+
+    def free(self) -> None:
+        """Give back the memory that is kept for the next step."""
+        for bucket in self._buckets:
+            bucket.free()
 
     @contextlib.contextmanager
     def overlapping(self, *, may_wait: bool = False) -> Iterator[None]:
@@ -126,9 +132,15 @@ class _Bucket:
             # A gradient is laid out as its parameter is, and starts on a boundary: fused optimizers rely on both.
             self._slots.append((values.shape, torch.empty_like(values, device="meta").stride(), offset))
             offset += values.numel() + -values.numel() % 8
-        self._size = offset + -offset % group.size()
-        self._has_gaps = self._size > sum(shape.numel() for shape, _, _ in self._slots)
+        size = offset + -offset % group.size()
+        # Gaps are sent too, and garbage in them would trip NCCL's check for NaN.
+        self._sent = Reused(size, self._wire, zeroed=size > sum(shape.numel() for shape, _, _ in self._slots))
+        self._converted = Reused(size, self._dtype)
         self.release()
+
+    def free(self) -> None:
+        self._sent.free()
+        self._converted.free()
 
     def release(self) -> None:
         self._flat = self._received = torch.empty(0)
@@ -141,9 +153,7 @@ class _Bucket:
     @torch.no_grad()
     def start(self) -> set[int]:
         """Move the gradients in and send them. Returns the ids of the parameters that had none."""
-        device = c10d.carrier(self._group, dtensor.local(self.params[0]).device)
-        # Gaps are sent too, and garbage in them would trip NCCL's check for NaN.
-        self._flat = (torch.zeros if self._has_gaps else torch.empty)(self._size, dtype=self._wire, device=device)
+        self._flat = self._sent.on(c10d.carrier(self._group, dtensor.local(self.params[0]).device))
         unused = {id(param) for param in self.params if param.grad is None}
         views, grads = [], []
         for param, view in zip(self.params, self._views(self._flat), strict=True):
@@ -172,15 +182,22 @@ class _Bucket:
         self._advanced = True
         self._work.wait()
         if self._narrow:
-            piece = wire.add_up(self._received, self._group.size()).to(self._wire)
+            ranks = self._group.size()
+            piece = wire.add_up(self._received, ranks, self._flat.new_empty(len(self._flat) // ranks))
             self._received, self._work = piece, wire.gather(piece, self._flat, self._group)
         else:
-            self._flat, self._work = self._flat.to(self._dtype), None
+            self._flat, self._work = self._as_gradients(), None
+
+    def _as_gradients(self) -> torch.Tensor:
+        device = dtensor.local(self.params[0]).device
+        if (self._flat.device, self._flat.dtype) == (device, self._dtype):
+            return self._flat
+        return self._converted.on(device).copy_(self._flat)
 
     def finish(self) -> None:
         if self._work is not None:
             self._work.wait()
-        flat = self._flat.to(dtensor.local(self.params[0]).device, self._dtype)
+        flat = self._as_gradients()
         self.release()
         for param, view in zip(self.params, self._views(flat), strict=True):
             param.grad = dtensor.like(param, view)

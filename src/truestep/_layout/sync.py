@@ -101,6 +101,10 @@ class Sync:
         for reducer in self._reducers:
             reducer.reset()
 
+    def free(self) -> None:
+        for reducer in self._reducers:
+            reducer.free()
+
     @torch.no_grad()
     def finish(self) -> None:
         if self.early is not None:

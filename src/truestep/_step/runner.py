@@ -66,6 +66,7 @@ class Runner:
     def release(self) -> None:
         """After a failed attempt."""
         self.discard_gradients()
+        self.trained.free()
         self.passes.reset()
 
     def discard_gradients(self) -> None:

@@ -144,6 +144,11 @@ class Trained:
         for sync in self._syncs.values():
             sync.reset()
 
+    def free(self) -> None:
+        """Give back the memory that is kept from step to step."""
+        for sync in self._syncs.values():
+            sync.free()
+
     def reserve_state(self) -> list[torch.Tensor]:
         wide = {param for masters in self.masters for param in masters.tensors}
         return memory.reserve_optimizer_state([innermost(each) for each in self.optimizers], wide)
@@ -223,5 +228,6 @@ class Trained:
 
     def close(self) -> None:
         self.release()
+        self.free()
         for masters in self.masters:
             masters.release()

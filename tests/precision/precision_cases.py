@@ -4,9 +4,11 @@ import contextlib
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.oracle import whole_weights
 from truestep import Sum
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -61,6 +63,27 @@ def exact_weights(step, *modules):
     for name in weights.keys() & masters.keys():
         assert torch.equal(local(masters[name]).to(weights[name].dtype), local(weights[name])), name
     return {name: whole(masters.get(name, weight)) for name, weight in weights.items()}
+
+
+def fsdp1_weights(step, model):
+    """As `exact_weights`, for FSDP1, whose masters are saved as one flat tensor for each unit."""
+    masters = step.state_dict()["masters"]
+    with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+        weights = whole_weights(model)
+    for path, unit in model.named_modules():
+        if isinstance(unit, FullyShardedDataParallel) and unit._handle is not None:
+            prefix, flat = (path + ".").replace("_fsdp_wrapped_module.", "").lstrip("."), unit._handle.flat_param
+            first = prefix + (flat._fqns[0] if unit._use_orig_params else "_flat_param")
+            if (saved := masters.pop(f"0:{first} and its FSDP1 unit", None)) is not None:
+                padded = nn.functional.pad(whole(saved), (0, sum(flat._numels_with_padding) - len(saved)))
+                for index, master in enumerate(unit._handle._get_unflat_views(padded)):
+                    name = flat._fqns[index]
+                    if unit._use_orig_params and not flat._params[index].requires_grad:
+                        continue
+                    assert torch.equal(master.to(flat.dtype), weights[prefix + name].to(flat.dtype)), name
+                    weights[prefix + name] = master
+    assert not masters
+    return weights | ({"head.weight": weights["embed.weight"]} if "head.weight" in weights else {})
 
 
 def error(found, wanted):

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from precision_cases import BF16, FP16, FP32, Dot, descent, error, exact_weights, summed
+from precision_cases import BF16, FP16, FP32, Dot, descent, error, exact_weights, fsdp1_weights, summed
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,10 +25,12 @@ class CastingBlock(Block):
         return super().forward(x.to(self.norm.weight.dtype)).to(x.dtype)
 
 
-def mixed_net():
+def mixed_net(grad_dtype=False):
     net = Net(tied=True, block=CastingBlock).to(BF16)
     net.blocks["1"].to(FP16)
     net.blocks["2"].to(FP32)
+    for param in net.parameters() if grad_dtype else ():
+        param.grad_dtype = grad_dtype
     return net
 
 
@@ -50,24 +52,25 @@ def references(rows):
 
 def check_change(setup, step, rows, tolerance):
     oracle, changes = references(rows)
-    weights = exact_weights(step, *setup.modules)
+    weights = fsdp1_weights(step, setup.model) if setup.read_weights else exact_weights(step, *setup.modules)
     oracle.assert_same_change(weights, tolerance=0.1)
     for name, weight in weights.items():
         assert weight.dtype == FP32
         assert error(weight.double() - oracle.start[name], changes[name]) < tolerance, name
 
 
-def in_one_layout(layout, source, how="step", compiled=False):
-    setup = build(layout, mixed_net())
+def in_one_layout(layout, source, how="step", compiled=None):
+    """`source` is "step", "before" for the parameters before they are wrapped, or their `grad_dtype` after that."""
+    setup = build(layout, mixed_net(source == "before" and FP32))
     # A pipeline starts with a microbatch for each stage, which must still be too large.
     pipelined = isinstance(setup.model, Pipeline)
     batch = make_batch((8 if pipelined else 3) * setup.data_ranks)
-    for param in setup.parameters() if source != "step" else ():
+    for param in setup.parameters() if source not in ("step", "before") else ():
         param.grad_dtype = source
     before = [(param.dtype, param.grad_dtype) for param in setup.parameters()]
     blocks = [block for module in setup.modules for block in module.blocks.values()]
     for block in blocks[:1] if compiled else ():
-        block.compile(backend="aot_eager")
+        block.compile(backend=compiled)
     step = Step(
         setup.model,
         torch.optim.SGD(setup.parameters(), lr=1.0),
@@ -93,41 +96,41 @@ def in_one_layout(layout, source, how="step", compiled=False):
     exact = source is not None and not any(
         "Shard(dim=1)" in str(getattr(p, "placements", "")) for p in setup.parameters()
     )
-    check_change(setup, step, len(batch["tokens"]), 2e-5 if exact else 0.05)
+    # Inductor's fused kernels leave out roundings of the activations.
+    check_change(setup, step, len(batch["tokens"]), 2e-5 if exact and compiled != "inductor" else 0.05)
     return pipelined
 
 
 def from_every_source(layout):
     pipelined = in_one_layout(layout, "step", "retry")
     in_one_layout(layout, FP32, "step" if pipelined else "own loop")
+    if not pipelined:  # The stages are copies, and a copy of a parameter has no grad_dtype.
+        in_one_layout(layout, "before")
     if LAYOUTS[layout][0] <= 2:
         in_one_layout(layout, None)
         if not pipelined:
             in_one_layout(layout, "step", "own loop")
 
 
-def refused_by_fsdp1(layout):
-    setup = build(layout, Net().to(BF16))
-    for options in ({"grad_dtype": FP32}, {"reduce_dtype": FP32}):
-        with pytest.raises(ValueError, match=r"FSDP1.*fully_shard"):
-            Step(setup.model, descent(setup.model), layout=setup.layout(), **options)
-    next(setup.model.parameters()).grad_dtype = FP32
-    with pytest.raises(ValueError, match=r"FSDP1.*fully_shard"):
-        Step(setup.model, descent(setup.model), layout=setup.layout())
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_mixed_weights_get_fp32_sums(layout):
-    run(LAYOUTS[layout][0], refused_by_fsdp1 if "fsdp1" in layout else from_every_source, layout)
+    run(LAYOUTS[layout][0], from_every_source, layout)
 
 
 def compiled_in(layouts):
     for layout in layouts:
-        in_one_layout(layout, "step", "retry", compiled=True)
+        in_one_layout(layout, "step", "retry", compiled="aot_eager")
 
 
 def test_it_holds_under_torch_compile():
     run(2, compiled_in, ["ddp", "fsdp", "1f1b"], timeout=300)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_it_holds_under_torch_compile_in_every_layout(layout, backend):
+    run(LAYOUTS[layout][0], in_one_layout, layout, "step", "retry", backend, timeout=600)
 
 
 def test_none_keeps_what_arrives():

@@ -17,6 +17,7 @@ from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
 from truestep import Mean, Step
 from truestep._layout import reducer
+from truestep._layout.reused import Reused
 
 
 def follow(net, batch_of, loss, *, steps=2, optimizer=sgd, tolerance=2e-5, hook=None, **options):
@@ -206,6 +207,19 @@ def communication_hooks():
         Step(model, descent(model))
 
 
+def gradients_that_a_hook_keeps_are_not_overwritten():
+    for wire in (None, BF16):
+        model, kept = DistributedDataParallel(Dot(5, FP32)), []
+        optimizer, weight = descent(model), model.module.weight
+        step = Step(model, optimizer, reduce_dtype=wire)
+        step(summed(model), torch.ones(1, 5))
+        optimizer.register_step_pre_hook(lambda *_, w=weight, kept=kept: kept.append(w.grad[1:]))
+        for value in (2.0, 3.0, 4.0):
+            step(summed(model), torch.full((1, 5), value))
+        assert [grad.tolist() for grad in kept] == [[6] * 4, [9] * 4, [12] * 4]
+        assert weight.tolist() == [-30] * 5
+
+
 def in_small_buckets(check):
     reducer._BUCKET_BYTES = 100
     check()
@@ -223,7 +237,19 @@ def in_small_buckets(check):
         sparse_embeddings,
         channels_last_with_a_fused_optimizer,
         communication_hooks,
+        gradients_that_a_hook_keeps_are_not_overwritten,
     ],
 )
 def test_on_three_ranks(check):
     run(3, in_small_buckets, check, timeout=60)
+
+
+def test_memory_is_lent_again_once_the_last_loan_has_ended():
+    memory, cpu = Reused(4, BF16, zeroed=True), torch.device("cpu")
+    memory.on(cpu).fill_(1)
+    view = memory.on(cpu)[1:]
+    assert view.tolist() == [1] * 3
+    assert memory.on(cpu).add_(2).tolist() == [2] * 4
+    assert view.tolist() == [1] * 3
+    memory.free()
+    assert memory.on(cpu).tolist() == [0] * 4

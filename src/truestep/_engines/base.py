@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from truestep._engines import c10d, wire
 from truestep._engines.c10d import Ranks
 
 
@@ -49,6 +51,22 @@ class Dtypes:
     # Step(grad_dtype=), which also binds a wrapper that computes in another dtype than its weights'.
     asked: torch.dtype | None = None
 
+    def kept(self, param: torch.Tensor) -> torch.dtype:
+        """The dtype of a reduced gradient. Ranks cannot know what arrived on others, so 'any' is at least fp32."""
+        return self.grads.get(id(param), param.dtype) or wire.at_least_fp32(param.dtype)
+
+    def of_unit(self, params: Sequence[torch.Tensor], module: nn.Module) -> torch.dtype | None:
+        """For parameters that FSDP reduces together: the dtype asked for in place of its own, if any."""
+        if not any(self.asked or id(param) in self.grads for param in params):
+            return None
+        wanted = set(map(self.kept, params))
+        if len(wanted) > 1:
+            raise ValueError(
+                f"FSDP reduces the parameters of one {type(module).__name__} in one dtype, but their grad_dtypes are "
+                f"{sorted(map(str, wanted))}. Give them one, or shard each apart."
+            )
+        return wanted.pop()
+
 
 class Engine:
     """One wrapped module. Every method does nothing unless the wrapper needs it to."""
@@ -72,6 +90,9 @@ class Engine:
 
     def check(self, dtypes: Dtypes) -> None:
         """Raise if the wrapper cannot keep to these dtypes."""
+
+    def adopt(self, dtypes: Dtypes) -> None:
+        """Set up what a forward needs for these dtypes. In the user's own loop it runs before the step hears of it."""
 
     def rest(self) -> None:
         """Put the module's own parameters in place of any gathered ones. Local."""
@@ -155,6 +176,23 @@ def without_autocast() -> Iterator[None]:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
+
+
+class Order:
+    """A checksum of what a wrapper ran, in turn. It sums to zero over ranks that ran the same."""
+
+    def __init__(self) -> None:
+        self.checksum = self._turns = 0
+
+    def note(self, what: object, weight: int) -> None:
+        """`weight` is this rank's `own_tilt` among the ranks that must run `what` at this turn."""
+        if weight:
+            self._turns += 1
+            self.checksum += weight * (zlib.crc32(f"{self._turns} {what}".encode()) % 1_000_003)
+
+
+def own_tilt(ranks: Ranks) -> int:
+    return tilt(ranks.index(c10d.own_rank()), len(ranks))
 
 
 def tilt(index: int, size: int) -> int:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import sys
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from truestep._engines import c10d
-from truestep._engines.base import Dtypes, tilt
+from truestep._engines.base import Dtypes, Order, own_tilt
 from truestep._engines.deepspeed_masters import Flat, slot_in
 from truestep._engines.deepspeed_partitions import Partitioned
 from truestep._engines.deepspeed_zero0 import nothing, shadowed
@@ -26,8 +25,7 @@ class Zero3(Partitioned):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._gatherer = getattr(self._wrapper, "parameter_offload", self._wrapper)
-        self._tilt = tilt(self._ranks.index(c10d.own_rank()), len(self._ranks))
-        self._checksum = 0
+        self._tilt, self._order = own_tilt(self._ranks), Order()
         # The gathers that a failed attempt left running. They write to their buffers until the ranks have caught up.
         self._abandoned: list[object] = []
 
@@ -63,7 +61,7 @@ class Zero3(Partitioned):
 
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:
-        self._checksum, coordinator = 0, self._gatherer.get_param_coordinator()
+        self._order, coordinator = Order(), self._gatherer.get_param_coordinator()
         fetch = functools.partial(self._fetch, coordinator.fetch_sub_module)
         with super().driven(dtypes), shadowed(coordinator, fetch_sub_module=fetch), contextlib.ExitStack() as stack:
             if self.has_optimizer:
@@ -73,17 +71,17 @@ class Zero3(Partitioned):
 
     def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
         if module._parameters or getattr(module, "_z3_leaf", False):
-            self._checksum = zlib.crc32(b"module %d" % module.ds_id, self._checksum)
+            self._order.note(f"module {module.ds_id}", self._tilt)
         fetch(module, forward=forward)
 
     def _send(self, send: Callable[..., None], param: Any) -> None:
         if param.grad is not None:
             self._reached.add(id(param))
-            self._checksum = zlib.crc32(b"gradient %d" % param.ds_id, self._checksum)
+            self._order.note(f"gradient {param.ds_id}", self._tilt)
         send(param)
 
     def order_checksum(self) -> int:
-        return self._tilt * self._checksum
+        return self._order.checksum
 
     def _step_and_publish(self) -> None:
         wrapper = self._wrapper

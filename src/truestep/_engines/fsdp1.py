@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from torch.distributed.utils import _free_storage
 
-from truestep._engines import c10d, wire
-from truestep._engines.base import Dtypes, Engine, Reduction, Wrapping, replaced, tilt
-from truestep._engines.c10d import Ranks
+from truestep._engines import c10d
+from truestep._engines.base import Dtypes, Engine, Order, Reduction, Wrapping, own_tilt, replaced
+from truestep._engines.fsdp1_flat import Flat
+from truestep._engines.fsdp1_unit import Unit
 
 
 def find(modules: Iterable[nn.Module]) -> list[Engine]:
@@ -29,8 +29,8 @@ def is_piece(param: torch.Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 
-def _params(handle: Any) -> list[torch.Tensor]:
-    return list(handle.flat_param._params) if handle._use_orig_params else [handle.flat_param]
+def flats(engines: Iterable[Engine]) -> list[Flat]:
+    return [flat for engine in engines if isinstance(engine, Fsdp1) for flat in engine.flats]
 
 
 class Fsdp1(Engine):
@@ -39,16 +39,20 @@ class Fsdp1(Engine):
 
     def __init__(self, states: list[Any]) -> None:
         self._states = states
-        self._units = [state for state in states if state._handle is not None]
+        self._units: list[Unit] = []
         self._reached: set[int] = set()
-        self._checksum = self._turns = 0
+        self._order = Order()
         by_groups: dict[object, Wrapping] = {}
-        self._wrappings: dict[int, Wrapping] = {}
-        for state in self._units:
+        for state in (state for state in states if state._handle is not None):
             key = id(state.process_group), id(getattr(state, "_inter_node_pg", None)), state.sharding_strategy
             if key not in by_groups:
                 by_groups[key] = self._wrapping(state)
-            self._wrappings |= dict.fromkeys(map(id, _params(state._handle)), by_groups[key])
+            self._units.append(Unit(state, by_groups[key]))
+        self._unit_of = {id(param): unit for unit in self._units for param in unit.params}
+
+    @functools.cached_property
+    def flats(self) -> list[Flat]:
+        return list(map(Flat, self._units))
 
     def _wrapping(self, state: Any) -> Wrapping:
         shards = c10d.ranks_of(state.process_group)
@@ -61,74 +65,72 @@ class Fsdp1(Engine):
         return wrapping
 
     def wrappings(self) -> dict[int, Wrapping]:
-        return self._wrappings
+        return {param: unit.wrapping for param, unit in self._unit_of.items()}
 
     def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
-        ranks: Ranks = self._wrappings[id(param)].ranks
-        return Reduction(ranks, len(ranks))
+        return self._unit_of[id(param)].reduction(dtypes)
 
     def computes_in_fp16(self) -> bool:
-        policies = (state.mixed_precision for state in self._units)
+        policies = (unit.state.mixed_precision for unit in self._units)
         return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
 
     def check(self, dtypes: Dtypes) -> None:
-        if dtypes.wire is not None or dtypes.grads.keys() & self._wrappings.keys():
-            raise ValueError(
-                "FSDP1 keeps gradients in its weights' dtype, so grad_dtype and reduce_dtype cannot hold. Keep the "
-                "weights in fp32 with MixedPrecision(param_dtype=, reduce_dtype=), or use fully_shard."
-            )
-        for state in self._units:
-            if state.cpu_offload.offload_params:
+        for unit in self._units:
+            if unit.state.cpu_offload.offload_params:
                 raise ValueError(
                     "With CPU offload FSDP1 keeps only the last microbatch's gradient. Use fully_shard with "
                     "CPUOffloadPolicy."
                 )
-            summed_in = state.mixed_precision.reduce_dtype or state.mixed_precision.param_dtype
-            if dtypes.asked is not None and wire.is_narrower(summed_in, dtypes.asked):
-                raise ValueError(
-                    f"FSDP1 sums gradients in {summed_in}, so grad_dtype cannot hold. Set MixedPrecision's "
-                    f"reduce_dtype to {dtypes.asked}, or use fully_shard."
-                )
-            if state.mixed_precision.keep_low_precision_grads:
+            if unit.state.mixed_precision.keep_low_precision_grads:
                 raise ValueError(
                     "FSDP1 would round the gradients after every microbatch. Unset keep_low_precision_grads."
                 )
+            if unit.plan(dtypes) is not None and unit.has_users_hook():
+                raise ValueError(
+                    "FSDP1's communication hook chooses the dtypes itself, so grad_dtype and reduce_dtype cannot "
+                    "hold. Remove the hook: Step(reduce_dtype=) compresses the traffic."
+                )
+
+    def adopt(self, dtypes: Dtypes) -> None:
+        for unit in self._units:
+            unit.adopt(dtypes)
 
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:
-        self._reached = set()
-        self._checksum = self._turns = 0
-        with contextlib.ExitStack() as stack:
+        self._reached, self._order = set(), Order()
+        with self.in_own_loop(dtypes), contextlib.ExitStack() as stack:
             for state in self._states:
                 stack.enter_context(replaced(state, _sync_gradients=True))
-            for index, state in enumerate(self._units):
-                handle = state._handle
-                views = functools.partial(self._use_views, index, handle, handle._use_unsharded_views)
-                backward = functools.partial(self._start_backward, index, handle, handle.prepare_gradient_for_backward)
+            for index, unit in enumerate(self._units):
+                handle, turn = unit.handle, functools.partial(self._order.note, index, own_tilt(unit.wrapping.ranks))
+                views = functools.partial(self._use_views, unit, turn, handle._use_unsharded_views)
+                backward = functools.partial(self._start_backward, turn, handle.prepare_gradient_for_backward)
                 stack.enter_context(
                     replaced(handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward)
                 )
             yield
 
-    def _take_turn(self, index: int, handle: Any) -> None:
-        ranks = self._wrappings[id(_params(handle)[0])].ranks
-        self._turns += 1
-        code = zlib.crc32(f"{self._turns} {index}".encode()) % 4093
-        self._checksum += tilt(ranks.index(c10d.own_rank()), len(ranks)) * code
+    @contextlib.contextmanager
+    def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for unit in self._units:
+                stack.enter_context(unit.keeping(dtypes))
+            yield
 
-    def _start_backward(self, index: int, handle: Any, prepare: Callable[[], None]) -> None:
+    def _start_backward(self, take_turn: Callable[[], None], prepare: Callable[[], None]) -> None:
         # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
-        self._take_turn(index, handle)
+        take_turn()
         prepare()
 
-    def _use_views(self, index: int, handle: Any, use_views: Callable[..., None], as_params: bool) -> None:
+    def _use_views(
+        self, unit: Unit, take_turn: Callable[[], None], use_views: Callable[..., None], as_params: bool
+    ) -> None:
         use_views(as_params=as_params)
-        if handle._training_state != HandleTrainingState.FORWARD:
+        if unit.handle._training_state != HandleTrainingState.FORWARD:
             return
-        self._take_turn(index, handle)
-        params = _params(handle)
+        take_turn()
         # FSDP1 gives an unused parameter zeros, on which an optimizer would still apply decay and momentum.
-        for param, view in zip(params, handle.flat_param._tensors, strict=True) if handle._use_orig_params else ():
+        for param, view in zip(unit.params, unit.flat._tensors, strict=True) if unit.handle._use_orig_params else ():
             if view.requires_grad:
                 view.register_hook(functools.partial(self._note, id(param)))
 
@@ -137,7 +139,7 @@ class Fsdp1(Engine):
             self._reached.add(param)
 
     def holds_unreduced(self) -> bool:
-        flats = (state._handle.flat_param for state in self._units if state._handle.uses_sharded_strategy)
+        flats = (unit.flat for unit in self._units if unit.handle.uses_sharded_strategy)
         return any(flat.grad is not None and flat.grad.shape != flat._local_shard.shape for flat in flats)
 
     def hold_gradients(self) -> None:
@@ -149,25 +151,25 @@ class Fsdp1(Engine):
         self.reset()
 
     def unused(self) -> set[int]:
-        originals = [state._handle for state in self._units if state._handle._use_orig_params]
-        return {id(param) for handle in originals for param in _params(handle)} - self._reached
+        originals = [unit for unit in self._units if unit.handle._use_orig_params]
+        return {id(param) for unit in originals for param in unit.params} - self._reached
 
     def reached(self) -> set[int]:
         return self._reached
 
     def order_checksum(self) -> int:
-        return self._checksum
+        return self._order.checksum
 
     def clear_gradients(self) -> None:
-        for state in self._units:
-            state._handle.flat_param.grad = None
-            vars(state._handle.flat_param).pop("_saved_grad_shard", None)
+        for unit in self._units:
+            unit.flat.grad = None
+            vars(unit.flat).pop("_saved_grad_shard", None)
 
     def rest(self) -> None:
-        for state in self._units:
-            handle, flat = state._handle, state._handle.flat_param
+        for unit in self._units:
+            handle, flat = unit.handle, unit.flat
             gathered = hasattr(flat, "_local_shard") and flat.data_ptr() != flat._local_shard.data_ptr()
-            if state.training_state == TrainingState.IDLE and (gathered or handle._skipped_use_sharded_views):
+            if unit.state.training_state == TrainingState.IDLE and (gathered or handle._skipped_use_sharded_views):
                 self._reshard(handle)
 
     def reset(self) -> None:
@@ -176,8 +178,8 @@ class Fsdp1(Engine):
             state._post_backward_callback_queued = False
             if state._is_root:
                 state._exec_order_data.handles_post_forward_order.clear()
-        for state in self._units:
-            handle, flat = state._handle, state._handle.flat_param
+        for unit in self._units:
+            handle, flat = unit.handle, unit.flat
             handle._training_state = HandleTrainingState.IDLE
             handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
             handle._post_forward_index = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import nn
 from torch.distributed._composable_state import _get_module_state, _module_state_mapping
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from truestep._engines.base import Dtypes, Engine, Reduction, Wrapping, replaced
+from truestep._engines.base import Dtypes, Engine, Order, Reduction, Wrapping, replaced
 from truestep._engines.fsdp2_reset import reset_group, reset_state
 from truestep._engines.fsdp2_unit import Unit
 
@@ -50,7 +49,7 @@ class Fsdp2(Engine):
         groups = [group for state in states for group in _param_groups(state)]
         self._units = [Unit(group, index) for index, group in enumerate(groups)]
         self._unit_of = {id(param.sharded_param): unit for unit in self._units for param in unit.group.fsdp_params}
-        self._checksum = self._turns = 0
+        self._order = Order()
 
     def wrappings(self) -> dict[int, Wrapping]:
         by_mesh: dict[int, Wrapping] = {}
@@ -82,7 +81,7 @@ class Fsdp2(Engine):
 
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:
-        self._checksum = self._turns = 0
+        self._order = Order()
         with contextlib.ExitStack() as stack:
             for context in {id(state._state_ctx): state._state_ctx for state in self._states}.values():
                 stack.enter_context(replaced(context, is_last_backward=True))
@@ -101,19 +100,14 @@ class Fsdp2(Engine):
             yield
 
     def _pre_forward(self, unit: Unit, pre_forward: Callable[..., Any], *args: Any) -> Any:
-        self._note(unit)
+        self._order.note(unit.index, unit.tilt)
         return pre_forward(*args)
 
     def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
         # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
         if unit.group.reduce_grads and (unit.owes_reduction or unit.has_run()):
-            self._note(unit)
+            self._order.note(unit.index, unit.tilt)
         unit.reduce_alike(reduce)
-
-    def _note(self, unit: Unit) -> None:
-        if len(unit.ranks) > 1:
-            self._turns += 1
-            self._checksum += unit.tilt * (zlib.crc32(f"{self._turns} {unit.index}".encode()) % 4093)
 
     def holds_unreduced(self) -> bool:
         return any(unit.holds_unreduced() for unit in self._units)
@@ -159,7 +153,7 @@ class Fsdp2(Engine):
         return {param for unit in self._units for param in unit.filled - unit.used}
 
     def order_checksum(self) -> int:
-        return self._checksum
+        return self._order.checksum
 
     def clear_gradients(self) -> None:
         for unit in self._units:

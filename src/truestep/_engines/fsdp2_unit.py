@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceS
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
 from truestep._engines import c10d, dtensor, wire
-from truestep._engines.base import Dtypes, Reduction, replaced, tilt
+from truestep._engines.base import Dtypes, Reduction, own_tilt, replaced
 
 
 class _NarrowReduceScatter(DefaultReduceScatter):
@@ -33,7 +33,7 @@ class Unit:
     def __init__(self, group: Any, index: int) -> None:
         self.group, self.index = group, index
         self.ranks = tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist()))
-        self.tilt = tilt(self.ranks.index(c10d.own_rank()), len(self.ranks))
+        self.tilt = own_tilt(self.ranks)
         self.owes_reduction = False
         self.used: set[int] = set()
         self.filled: set[int] = set()
@@ -45,15 +45,7 @@ class Unit:
         """The dtype asked for in place of the one that FSDP would use, if any."""
         if not dtypes.grads and dtypes.asked is None:
             return None
-        params = [param.sharded_param for param in self.trainable()]
-        # All ranks must send one dtype, so what arrives is kept in one that holds whatever may arrive.
-        wanted = {dtypes.grads.get(id(p), p.dtype) or wire.at_least_fp32(p.dtype) for p in params}
-        if len(wanted) > 1:
-            raise ValueError(
-                f"FSDP reduces the parameters of one {type(self.group.modules[0]).__name__} in one dtype, but their "
-                f"grad_dtypes are {sorted(map(str, wanted))}. Give them one, or call fully_shard on each apart."
-            )
-        return wanted.pop() if any(dtypes.asked or id(param) in dtypes.grads for param in params) else None
+        return dtypes.of_unit([param.sharded_param for param in self.trainable()], self.group.modules[0])
 
     def narrows(self, dtypes: Dtypes) -> bool:
         """Whether the wire is narrower than the gradients, which FSDP would then also sum in."""

@@ -44,3 +44,8 @@ def gather(piece: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> 
     """Start an all-gather of equal pieces into one flat tensor."""
     # The public name of this call differs between versions of torch.
     return group._allgather_base(out, piece)
+
+
+def reduce_scatter(flat: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Sum in `flat`'s own dtype, and leave slice i on rank i."""
+    group._reduce_scatter_base(out, flat, dist.ReduceScatterOptions()).wait()

@@ -19,11 +19,6 @@ _BUCKET_BYTES = 25 * 2**20
 _LAG = 2
 
 
-def expected_dtype(param: torch.Tensor, dtypes: Dtypes) -> torch.dtype:
-    """The dtype of a reduced gradient. Ranks cannot know what arrived on others, so 'any' becomes at least fp32."""
-    return dtypes.grads.get(id(param), param.dtype) or wire.at_least_fp32(param.dtype)
-
-
 def _wire_dtype(dtype: torch.dtype, dtypes: Dtypes) -> torch.dtype:
     return dtype if dtypes.wire is None or dtype.is_complex else dtypes.wire
 
@@ -109,7 +104,7 @@ def _fill_buckets(params: Sequence[torch.Tensor], dtypes: Dtypes) -> list[list[t
     full: list[list[torch.Tensor]] = []
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
     for param in reversed(params):
-        dtype, values = expected_dtype(param, dtypes), dtensor.local(param)
+        dtype, values = dtypes.kept(param), dtensor.local(param)
         members, size = filling.pop((dtype, values.device), ([], 0))
         members.append(param)
         size += values.numel() * dtype.itemsize
@@ -123,7 +118,7 @@ def _fill_buckets(params: Sequence[torch.Tensor], dtypes: Dtypes) -> list[list[t
 class _Bucket:
     def __init__(self, params: list[torch.Tensor], group: dist.ProcessGroup, dtypes: Dtypes) -> None:
         self.params, self._group = params, group
-        self._dtype = expected_dtype(params[0], dtypes)
+        self._dtype = dtypes.kept(params[0])
         self._wire = _wire_dtype(self._dtype, dtypes)
         self._narrow = wire.is_narrower(self._wire, self._dtype)
         self._slots = []
@@ -205,7 +200,7 @@ class _Bucket:
 
 def _sum_sparse(param: torch.Tensor, group: dist.ProcessGroup, dtypes: Dtypes) -> None:
     """Sum an embedding's sparse gradient by gathering its rows. NCCL has no sparse all-reduce."""
-    grad, device, dtype = param.grad, c10d.carrier(group, param.device), expected_dtype(param, dtypes)
+    grad, device, dtype = param.grad, c10d.carrier(group, param.device), dtypes.kept(param)
     rows = None if grad is None or not grad.is_sparse else grad.to(wire.at_least_fp32(grad.dtype)).coalesce()
     own = 0 if rows is None else len(rows.values())
     sizes = torch.tensor([own, grad is not None and rows is None], device=device)

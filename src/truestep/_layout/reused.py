@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.dlpack import from_dlpack
 
 
 class Reused:
@@ -23,7 +24,7 @@ class Reused:
             memory = self._kept[0]
         else:  # A hook may have kept the last step's gradients, and they must not change under it.
             memory = self._make(self._size, dtype=self._dtype, device=device)
-        loan = torch.from_dlpack(memory)  # The same bytes in a storage of their own, whose end can be seen.
+        loan = from_dlpack(memory)  # The same bytes in a storage of their own, whose end can be seen.
         self._kept = memory, StorageWeakRef(loan.untyped_storage())
         return loan
 

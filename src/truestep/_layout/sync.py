@@ -72,8 +72,7 @@ class Sync:
             factor, over_data, over_partial = plans[key]
             if holding.spread is not None:
                 self._placed.append((holding, _covered(holding.param, over_data, over_partial)))
-            # Gradients of DTensors are settled after the backward, so they stay out of buckets that overlap it.
-            rounds[0][over_data, holding.spread is not None].append(holding)
+            rounds[0][over_data, _is_settled_late(holding)].append(holding)
             rounds[1][over_partial, False].append(holding)
             if holding.tie is not None:
                 if holding.tie not in self._ties:
@@ -87,7 +86,7 @@ class Sync:
         ]
         self._reducers = [reducer for found in self._rounds for reducer in found.values()]
         # Two reducers could interleave their buckets differently on different ranks, so only the widest starts early.
-        plain = [reducer for (_, placed), reducer in self._rounds[0].items() if not placed]
+        plain = [reducer for (_, late), reducer in self._rounds[0].items() if not late]
         self.early: Reducer | None = max(plain, key=lambda reducer: reducer.group.size(), default=None)
 
     @property
@@ -131,6 +130,12 @@ class Sync:
                 reducer.start()
         for reducer in reducers.values():
             reducer.finish()
+
+
+def _is_settled_late(holding: Holding) -> bool:
+    """Gradients of DTensors and of FSDP's parameters are final only after the backward, and so cannot overlap it."""
+    wrapping = holding.wrapping
+    return holding.spread is not None or (wrapping is not None and wrapping.engine.communicates_in_backward)
 
 
 def _is_unaccounted(holding: Holding) -> bool:

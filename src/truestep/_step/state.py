@@ -10,12 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
-
 from truestep._batch.sizer import Sizer
 from truestep._engines import dtensor
 from truestep._layout.layout import Layout
-from truestep._precision.masters import Masters
+from truestep._step import saved_masters
 from truestep._step.trained import Trained
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
@@ -58,8 +56,6 @@ class State:
         return zlib.crc32(repr((self.counters, self.scale)).encode())
 
     def save(self, layout: Layout, trained: Trained) -> dict[str, Any]:
-        for masters in trained.masters:
-            masters.allocate()
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
         return {
             "version": VERSION,
@@ -69,11 +65,7 @@ class State:
             "policies": json.dumps(
                 {keyword: [_kind(policy), policy and policy._state()] for keyword, policy in self._policies().items()}
             ),
-            "masters": {
-                name: masters.tensors[id(param)]
-                for name, ((masters, param), *_) in _master_names(layout, trained).items()
-                if id(param) in masters.tensors
-            },
+            "masters": saved_masters.saved(layout, trained),
         }
 
     def load(self, saved: Mapping[str, Any], layout: Layout, trained: Trained) -> None:
@@ -87,7 +79,7 @@ class State:
             counters = _record(Counters, saved["counters"])
             sizes = _record(Sizer, saved["microbatch"]), _record(Sizer, saved["evaluation_microbatch"])
             histories = self._matched_histories(json.loads(saved["policies"]))
-            copies = _matched_masters(saved.get("masters", {}), layout, trained)
+            copies = saved_masters.matched(saved.get("masters", {}), layout, trained)
         except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"This Step's state is damaged or incomplete: {error!r}.") from error
         self.counters, (self.size, self.evaluation_size) = counters, sizes
@@ -119,37 +111,3 @@ def _record(kind: type[Record], saved: Mapping[str, Any]) -> Record:
     if wrong := [name for name, value in saved.items() if not isinstance(value, int | float) or not value >= 0]:
         raise TypeError(f"{wrong[0]} is {saved[wrong[0]]!r}")
     return kind(**{field.name: saved[field.name] for field in dataclasses.fields(kind)})
-
-
-def _master_names(layout: Layout, trained: Trained) -> dict[str, list[tuple[Masters, torch.Tensor]]]:
-    """This rank's parameters that need a master, by a name that is the same in every layout. Tied ones share it."""
-    named: dict[str, list[tuple[Masters, torch.Tensor]]] = {}
-    for masters in trained.masters:
-        for param in filter(masters.needs_master, masters.params()):
-            index = layout._index[id(param)]
-            holding, name = layout._survey.holdings[index], layout._census.names[layout._census.standings[index].weight]
-            if holding.sharded:  # A checkpoint takes plain tensors of one name for copies, and would keep only one.
-                name += f"[{holding.sharded[1].index(layout._control.rank)} of {len(holding.sharded[1])}]"
-            named.setdefault(name, []).append((masters, param))
-    return named
-
-
-def _matched_masters(
-    saved: Mapping[str, torch.Tensor], layout: Layout, trained: Trained
-) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:
-    named = _master_names(layout, trained)
-    if saved and not named and trained.params:
-        raise ValueError(
-            "The state has master weights, but this Step keeps none. Pass the grad_dtype it was saved with."
-        )
-    missing = [name for name, ((_, param), *_) in named.items() if param.requires_grad and name not in saved]
-    if missing and saved.keys() - named.keys():
-        raise ValueError(
-            f"The state has no master for '{missing[0]}', but has others that this rank lacks. Save and load each "
-            "rank's own state, or use torch.distributed.checkpoint."
-        )
-    return [
-        (masters, param, dtensor.own_part(saved[name].detach(), param, f"The master of '{name}'"))
-        for name in named.keys() & saved.keys()
-        for masters, param in named[name]
-    ]

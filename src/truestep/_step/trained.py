@@ -13,7 +13,6 @@ from truestep._engines import dtensor
 from truestep._engines.base import Dtypes
 from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
-from truestep._layout.reducer import expected_dtype
 from truestep._layout.sync import Mode, Sync, wrapper_reductions
 from truestep._norm.sums import LocalGradients
 from truestep._precision import contract, fold
@@ -43,6 +42,7 @@ class Trained:
         self._layout, self._holdings, self._engines = layout, layout._survey.holdings, layout._survey.engines
         self._grad_dtype = contract.checked_dtype(grad_dtype, "grad_dtype")
         self._reduce_dtype = contract.checked_dtype(reduce_dtype, "reduce_dtype")
+        contract.inherit(layout._modules, grad_dtype)
         self.optimizers = optimizers_of(optimizer)
         self.masters = [Masters.acquire(inner, grad_dtype) for inner in list(map(innermost, self.optimizers))]
         self.indices: tuple[int, ...] = ()
@@ -96,6 +96,8 @@ class Trained:
         if self._unverified or (indices, dtypes, places) != (self.indices, self.dtypes, self._places):
             self.indices, self.params, self.dtypes, self._syncs, self._unverified = indices, params, dtypes, {}, True
             self._places = places
+            for engine in self._engines:
+                engine.adopt(dtypes)
             for masters in self.masters:
                 masters.allocate()
         return self._unverified
@@ -107,7 +109,7 @@ class Trained:
     def verify(self) -> None:
         """A collective: copies are trained on all their ranks or none, and start from the same values."""
         copies = self._layout._copies
-        kept = (expected_dtype(param, self.dtypes) for param in self.params)
+        kept = map(self.dtypes.kept, self.params)
         copies.check_same_choice({i: (dtype, self.dtypes.wire) for i, dtype in zip(self.indices, kept, strict=True)})
         # The step makes the gradients of copies equal, so only the weights can show that they are no copies.
         fresh = [index for index in self.indices if index not in self._weights_checked]
@@ -229,5 +231,7 @@ class Trained:
     def close(self) -> None:
         self.release()
         self.free()
+        for engine in self._engines:
+            engine.adopt(Dtypes())
         for masters in self.masters:
             masters.release()

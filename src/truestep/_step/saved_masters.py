@@ -1,0 +1,85 @@
+"""The master weights in a Step's state, under names that do not depend on the number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from truestep._engines import dtensor, fsdp1
+from truestep._engines.fsdp1_flat import Flat
+from truestep._layout.layout import Layout
+from truestep._layout.survey import Holding
+from truestep._precision.masters import Masters
+from truestep._step.trained import Trained
+
+
+class _Entry(NamedTuple):
+    # Several are tied weights with the same values, or the parameters of one FSDP1 unit.
+    members: list[tuple[Masters, torch.Tensor]]
+    flat: Flat | None
+
+
+def saved(layout: Layout, trained: Trained) -> dict[str, torch.Tensor]:
+    entries, found = _entries(layout, trained), {}
+    for masters in trained.masters:
+        masters.allocate()
+    for name, (members, flat) in entries.items():
+        if tensors := {id(p): masters.tensors[id(p)] for masters, p in members if id(p) in masters.tensors}:
+            found[name] = next(iter(tensors.values())) if flat is None else flat.join(tensors)
+    return found
+
+
+def matched(
+    state: Mapping[str, torch.Tensor], layout: Layout, trained: Trained
+) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:
+    """Each parameter that has a master in `state`, with this rank's values of it. Raises if they do not fit."""
+    entries = _entries(layout, trained)
+    if state and not entries and trained.params:
+        raise ValueError(
+            "The state has master weights, but this Step keeps none. Pass the grad_dtype it was saved with."
+        )
+    trains = (name for name, entry in entries.items() if any(param.requires_grad for _, param in entry.members))
+    missing = [name for name in trains if name not in state]
+    if missing and state.keys() - entries.keys():
+        raise ValueError(
+            f"The state has no master for '{missing[0]}', but has others that this rank lacks. Save and load each "
+            "rank's own state, or use torch.distributed.checkpoint."
+        )
+    found = []
+    for name in entries.keys() & state.keys():
+        (members, flat), values, what = entries[name], state[name].detach(), f"The master of '{name}'"
+        if flat is None:
+            found += [(masters, param, dtensor.own_part(values, param, what)) for masters, param in members]
+        else:
+            pieces = flat.split(values, what)
+            found += [(masters, param, pieces[id(param)]) for masters, param in members if param.requires_grad]
+    return found
+
+
+def _entries(layout: Layout, trained: Trained) -> dict[str, _Entry]:
+    """This rank's parameters that need a master. But for FSDP1's, their names are the same in every layout."""
+    holdings, census = layout._survey.holdings, layout._census
+    flats: dict[int, tuple[str, Flat | None]] = {}
+    for flat in fsdp1.flats(layout._survey.engines):
+        held = [holdings[layout._index[id(param)]] for param in flat.params]
+        name = f"{held[0].owner}:{held[0].names[0]} and its FSDP1 unit"
+        name += "".join(sorted({_piece(holding, layout) for holding in held}))
+        flats |= dict.fromkeys(map(id, flat.params), (name, flat))
+    entries: dict[str, _Entry] = {}
+    for masters in trained.masters:
+        for param in filter(masters.needs_master, masters.params()):
+            index = layout._index[id(param)]
+            own_name = census.names[census.standings[index].weight] + _piece(holdings[index], layout)
+            name, unit = flats.get(id(param), (own_name, None))
+            if unit is not None:
+                unit.require_sharded()
+            entries.setdefault(name, _Entry([], unit)).members.append((masters, param))
+    return entries
+
+
+def _piece(holding: Holding, layout: Layout) -> str:
+    """A checkpoint takes plain tensors of one name for copies, and would keep only one."""
+    ranks = holding.sharded[1] if holding.sharded else ()
+    return f"[{ranks.index(layout._control.rank)} of {len(ranks)}]" if ranks else ""

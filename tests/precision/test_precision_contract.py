@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 
 import pytest
 import torch
@@ -25,12 +26,10 @@ class CastingBlock(Block):
         return super().forward(x.to(self.norm.weight.dtype)).to(x.dtype)
 
 
-def mixed_net(grad_dtype=False):
+def mixed_net():
     net = Net(tied=True, block=CastingBlock).to(BF16)
     net.blocks["1"].to(FP16)
     net.blocks["2"].to(FP32)
-    for param in net.parameters() if grad_dtype else ():
-        param.grad_dtype = grad_dtype
     return net
 
 
@@ -60,12 +59,11 @@ def check_change(setup, step, rows, tolerance):
 
 
 def in_one_layout(layout, source, how="step", compiled=None):
-    """`source` is "step", "before" for the parameters before they are wrapped, or their `grad_dtype` after that."""
-    setup = build(layout, mixed_net(source == "before" and FP32))
+    setup = build(layout, mixed_net())
     # A pipeline starts with a microbatch for each stage, which must still be too large.
     pipelined = isinstance(setup.model, Pipeline)
     batch = make_batch((8 if pipelined else 3) * setup.data_ranks)
-    for param in setup.parameters() if source not in ("step", "before") else ():
+    for param in setup.parameters() if source != "step" else ():
         param.grad_dtype = source
     before = [(param.dtype, param.grad_dtype) for param in setup.parameters()]
     blocks = [block for module in setup.modules for block in module.blocks.values()]
@@ -104,8 +102,6 @@ def in_one_layout(layout, source, how="step", compiled=None):
 def from_every_source(layout):
     pipelined = in_one_layout(layout, "step", "retry")
     in_one_layout(layout, FP32, "step" if pipelined else "own loop")
-    if not pipelined:  # The stages are copies, and a copy of a parameter has no grad_dtype.
-        in_one_layout(layout, "before")
     if LAYOUTS[layout][0] <= 2:
         in_one_layout(layout, None)
         if not pipelined:
@@ -246,6 +242,30 @@ def at_the_edges():
     model.bias.grad_dtype = FP32
     with pytest.raises(ValueError, match="in one dtype"):
         Step(model, descent(model))
+
+
+def set_before_and_after_sharding():
+    warned = []
+    logging.getLogger("truestep").addFilter(lambda record: warned.append(record.getMessage()))
+    for layout in ("fsdp", "tp", "fsdp1 flat", "fsdp1 original", "ddp"):
+        net = Net().to(BF16)
+        for param in net.parameters():
+            param.grad_dtype = FP32
+        setup = build(layout, net)
+        lost = any(param.grad_dtype != FP32 for param in setup.parameters())
+        assert lost == (layout not in ("fsdp1 original", "ddp"))
+        Step(setup.model, descent(setup.model)).close()
+        assert ["set it afterwards" in message for message in warned] == [True] * (lost and dist.get_rank() == 0)
+        warned.clear()
+        Step(setup.model, descent(setup.model), grad_dtype=BF16).close()
+        for param in setup.parameters():
+            param.grad_dtype = FP32
+        Step(setup.model, descent(setup.model)).close()
+        assert not warned
+
+
+def test_a_grad_dtype_that_sharding_may_have_dropped_draws_a_warning():
+    run(2, set_before_and_after_sharding)
 
 
 def test_edges_of_ddp_and_fsdp():

@@ -129,12 +129,11 @@ def at_the_edges():
     with pytest.raises(ValueError, match="Remove the hook"):
         Step(model, descent(model), reduce_dtype=BF16)
 
-    for original, message in ((False, "flattened"), (True, "in one dtype")):
-        net = Three(BF16)
-        net.parts[0].weight.grad_dtype = FP32
-        model = wrapped(net, original)
-        with pytest.raises(ValueError, match=message):
-            Step(model, descent(model))
+    net = Three(BF16)
+    net.parts[0].weight.grad_dtype = FP32
+    model = wrapped(net, True)
+    with pytest.raises(ValueError, match="in one dtype"):
+        Step(model, descent(model))
 
 
 def test_edges():

@@ -13,7 +13,7 @@ import torch
 from truestep._engines import c10d
 from truestep._engines.base import Dtypes, Reduction, Wrapping
 from truestep._engines.deepspeed_masters import Flat, Slot, views
-from truestep._engines.deepspeed_zero0 import Zero0, shadowed
+from truestep._engines.deepspeed_zero0 import Zero0, nothing, shadowed
 from truestep._engines.stepper import Piece
 
 
@@ -93,3 +93,12 @@ class Partitioned(Zero0):
             hooks = self._wrapper._backward_hook_state
             hooks.reset_for_new_step()
             hooks.backward_active_depth = hooks.remaining_grad_acc_hooks = 0
+
+    def _step_wrapper(self, **checks: object) -> None:
+        """Run ZeRO's step on the final gradients. `checks` turn off its own norm and its search for overflows."""
+        wrapper = self._wrapper
+        for index, flat in enumerate(self._partitions):
+            wrapper.averaged_gradients[index] = [flat.master.grad]
+        scaling = {"torch_autocast_gradscaler": None, "unscale_and_clip_grads": nothing, "_update_scale": nothing}
+        with shadowed(wrapper, **scaling, **checks):
+            wrapper.step()

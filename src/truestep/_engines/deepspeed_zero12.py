@@ -123,18 +123,7 @@ class Zero12(Partitioned):
         super()._end_backward()
 
     def _step_and_publish(self) -> None:
-        wrapper = self._wrapper
-        for index, flat in enumerate(self._partitions):
-            wrapper.averaged_gradients[index] = [flat.master.grad]
-        with shadowed(
-            wrapper,
-            check_grad_overflow=False,
-            compute_grad_norm=False,
-            torch_autocast_gradscaler=None,
-            unscale_and_clip_grads=nothing,
-            _update_scale=nothing,
-        ):
-            wrapper.step()
+        self._step_wrapper(check_grad_overflow=False, compute_grad_norm=False)
 
     def clear_gradients(self) -> None:
         super().clear_gradients()

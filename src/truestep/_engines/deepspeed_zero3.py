@@ -84,19 +84,11 @@ class Zero3(Partitioned):
         return self._order.checksum
 
     def _step_and_publish(self) -> None:
-        wrapper = self._wrapper
-        for index, flat in enumerate(self._partitions):
-            wrapper.averaged_gradients[index] = [flat.master.grad]
-        with shadowed(
-            wrapper,
+        self._step_wrapper(
             check_overflow=nothing,
-            torch_autocast_gradscaler=None,
-            unscale_and_clip_grads=nothing,
             _fill_missing_grad_partitions=nothing,
             _get_norm_groups=lambda: [torch.zeros((), device=c10d.CPU)],
-            _update_scale=nothing,
-        ):
-            wrapper.step()
+        )
 
     def clear_gradients(self) -> None:
         super().clear_gradients()

@@ -36,7 +36,8 @@ class WideViews:
     """Stands in for a handle's `_get_unflat_views`."""
 
     def __init__(self, handle: Any, dtype: torch.dtype) -> None:
-        self._handle, self._cut, self._dtype = handle, handle._get_unflat_views, dtype
+        self._handle, self._dtype = handle, dtype
+        self._cut: Cut = handle._get_unflat_views
 
     def __call__(self, tensor: torch.Tensor | None = None) -> Iterable[torch.Tensor]:
         if tensor is not None or self._handle._training_state != HandleTrainingState.FORWARD:

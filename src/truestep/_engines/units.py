@@ -59,7 +59,7 @@ def _grid(shape: torch.Size) -> tuple[int, int]:
 def _place_in_fsdp1(param: torch.Tensor, engine: Any) -> tuple[torch.Size, int]:
     return next(
         (shape, info.intra_param_start_idx or 0)
-        for flat in (state._handle.flat_param for state in engine._units)
+        for flat in (unit.flat for unit in engine._units)
         for own, shape, info in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True)
         if own is param
     )

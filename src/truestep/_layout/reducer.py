@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from truestep._engines import c10d, dtensor, wire
+from truestep._engines import c10d, dtensor, grad_hooks, wire
 from truestep._engines.base import Dtypes
 from truestep._layout.reused import Reused
 
@@ -33,8 +33,9 @@ class Reducer:
         self.unused: set[int] = set()
         # Set when a gradient grew after its bucket had left, as a weight shared by reentrant checkpoints does.
         self.left_early = False
-        self._sparse, self._dtypes = sparse, dtypes
+        self._params, self._sparse, self._dtypes = params, sparse, dtypes
         self._buckets = [_Bucket(members, group, dtypes) for members in _fill_buckets(params, dtypes)]
+        self._bucket_of = {id(param): index for index, bucket in enumerate(self._buckets) for param in bucket.params}
         self._started = self._advanced = 0
         self._lock = threading.Lock()
 
@@ -48,25 +49,22 @@ class Reducer:
         for bucket in self._buckets:
             bucket.free()
 
-    @contextlib.contextmanager
-    def overlapping(self, *, may_wait: bool = False) -> Iterator[None]:
+    def overlapping(self, *, may_wait: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around the last backward: start each bucket, in order, as soon as its gradients are complete.
 
         `may_wait` is for a backward with no collectives of its own. In any other, a rank that waits for a bucket could
         keep a peer, which starts that bucket later, from ever getting there.
         """
-        awaited = [{id(param) for param in bucket.params} for bucket in self._buckets]
-        bucket_of = {param: waiting for waiting in awaited for param in waiting}
+        awaited = [set(map(id, bucket.params)) for bucket in self._buckets]
 
         def arrived(param: torch.Tensor) -> None:
-            with self._lock:
-                bucket_of[id(param)].discard(id(param))
-                self._proceed(lambda index: not awaited[index], may_wait=may_wait)
+            waiting = awaited[self._bucket_of[id(param)]]
+            waiting.discard(id(param))
+            if not waiting or self._started - self._advanced > _LAG:
+                with self._lock:
+                    self._proceed(lambda index: not awaited[index], may_wait=may_wait)
 
-        with contextlib.ExitStack() as hooks:
-            for param in (param for bucket in self._buckets for param in bucket.params):
-                hooks.enter_context(param.register_post_accumulate_grad_hook(arrived))
-            yield
+        return grad_hooks.after_accumulating(self._params, arrived)
 
     def _proceed(self, is_complete: Callable[[int], bool], *, may_wait: bool) -> None:
         """Make as many calls as can be made now. Ranks get there at different times, but in one order."""
@@ -139,25 +137,27 @@ class _Bucket:
 
     def release(self) -> None:
         self._flat = self._received = torch.empty(0)
+        self._views: list[torch.Tensor] = []
         self._work: Any = None
         self._advanced = True
 
-    def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
+    def _cut(self, flat: torch.Tensor) -> list[torch.Tensor]:
         return [flat.as_strided(*slot) for slot in self._slots]
 
     @torch.no_grad()
     def start(self) -> set[int]:
         """Move the gradients in and send them. Returns the ids of the parameters that had none."""
         self._flat = self._sent.on(c10d.carrier(self._group, dtensor.local(self.params[0]).device))
-        unused = {id(param) for param in self.params if param.grad is None}
-        views, grads = [], []
-        for param, view in zip(self.params, self._views(self._flat), strict=True):
+        self._views = self._cut(self._flat)
+        unused, views, grads = set(), [], []
+        for param, view in zip(self.params, self._views, strict=True):
             if (grad := dtensor.local_grad(param)) is None:
+                unused.add(id(param))
                 view.zero_()
             else:
                 views.append(view)
-                grads.append(grad if grad.layout == torch.strided else grad.to_dense())
-            param.grad = None
+                grads.append(grad.to_dense() if grad.layout is not torch.strided else grad)
+                param.grad = None
         if views:
             torch._foreach_copy_(views, grads)
         if self._narrow:
@@ -181,21 +181,22 @@ class _Bucket:
             piece = wire.add_up(self._received, ranks, self._flat.new_empty(len(self._flat) // ranks))
             self._received, self._work = piece, wire.gather(piece, self._flat, self._group)
         else:
-            self._flat, self._work = self._as_gradients(), None
+            self._convert()
 
-    def _as_gradients(self) -> torch.Tensor:
-        device = dtensor.local(self.params[0]).device
-        if (self._flat.device, self._flat.dtype) == (device, self._dtype):
-            return self._flat
-        return self._converted.on(device).copy_(self._flat)
+    def _convert(self) -> None:
+        """Bring the finished sum to the gradients' dtype and device."""
+        device, self._work = dtensor.local(self.params[0]).device, None
+        if (self._flat.device, self._flat.dtype) != (device, self._dtype):
+            self._flat = self._converted.on(device).copy_(self._flat)
+            self._views = self._cut(self._flat)
 
     def finish(self) -> None:
         if self._work is not None:
             self._work.wait()
-        flat = self._as_gradients()
-        self.release()
-        for param, view in zip(self.params, self._views(flat), strict=True):
+        self._convert()
+        for param, view in zip(self.params, self._views, strict=True):
             param.grad = dtensor.like(param, view)
+        self.release()
 
 
 def _sum_sparse(param: torch.Tensor, group: dist.ProcessGroup, dtypes: Dtypes) -> None:

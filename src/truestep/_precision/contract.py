@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
+from torch.distributed.tensor import DTensor
 
-from truestep._engines import successors
 from truestep._engines.base import Dtypes
+from truestep._engines.units import is_flattened
+
+logger = logging.getLogger("truestep")
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # A grad_dtype that was once set no longer follows the tensor's dtype, and cannot be unset. This marks one that we set
 # back to its default, so that a later `model.float()` does not leave the gradients in bf16.
 _RESTORED = "_truestep_default_grad_dtype"
-# The grad_dtype of the parameter that this one replaced. It is in force only during a step, as Step(grad_dtype=) is.
-_INHERITED = "_truestep_inherited_grad_dtype"
 
 
 def checked_dtype(dtype: object, keyword: str) -> torch.dtype | None:
@@ -32,29 +33,23 @@ def expected(param: torch.Tensor, asked: torch.dtype | None) -> torch.dtype | No
         param.grad = None
         own = param.grad_dtype = param.dtype
         setattr(param, _RESTORED, own)
-    if asked and param.is_floating_point():
-        return asked
-    return getattr(param, _INHERITED, own) if own == param.dtype else own
-
-
-def inherit(models: Iterable[nn.Module], asked: torch.dtype | None) -> None:
-    """Give a sharded parameter the `grad_dtype` that was set before it was sharded."""
-    for param, dtypes in successors.inherited(models):
-        if len(dtypes) == 1:
-            setattr(param, _INHERITED, dtypes.pop())
-        elif asked is None and param.requires_grad and param.grad_dtype == param.dtype:
-            raise ValueError(
-                f"FSDP1 has flattened parameters with the grad_dtypes {sorted(map(str, dtypes))} into one. Give them "
-                "one, or wrap each apart."
-            )
-
-
-successors.watch(lambda param: expected(param, None))
+    return asked if asked and param.is_floating_point() else own
 
 
 def dtypes_of(params: Sequence[torch.Tensor], grad_dtype: torch.dtype | None, wire: torch.dtype | None) -> Dtypes:
     grads = {id(p): dtype for p in params if (dtype := expected(p, grad_dtype)) != p.dtype}
     return Dtypes(grads, wire, grad_dtype)
+
+
+def warn_if_maybe_lost(params: Sequence[torch.Tensor], dtypes: Dtypes) -> None:
+    """Sharding replaces a parameter and leaves no trace of its `grad_dtype`, so only the possibility can be seen."""
+    replaced = [p for p in params if p.dtype.itemsize == 2 and (isinstance(p, DTensor) or is_flattened(p))]
+    if replaced and dtypes.asked is None and dtypes.grads.keys().isdisjoint(map(id, replaced)):
+        logger.warning(
+            "The sharded %s parameters add up their gradients in that dtype. If you set a grad_dtype before sharding, "
+            "torch has dropped it: set it afterwards. Step(grad_dtype=) also serves, and ends this warning.",
+            replaced[0].dtype,
+        )
 
 
 @contextlib.contextmanager

@@ -6,16 +6,15 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from truestep._errors import StepError
-from truestep._step.passes import Passes
+from truestep._step.runner import Runner
 from truestep._step.state import State
-from truestep._step.trained import Trained
 
 
 class Preflight:
     keys: Sequence[str] = ("changed", "in_fp16", "after_vote", "highest_state", "lowest_state")
 
-    def __init__(self, trained: Trained, passes: Passes, state: State, settings: str) -> None:
-        self._trained, self._passes, self._state = trained, passes, state
+    def __init__(self, runner: Runner, state: State, settings: str) -> None:
+        self._trained, self._passes, self._hosts, self._state = runner.trained, runner.passes, runner.hosts, state
         self._settings = zlib.crc32(settings.encode())
         self._trainable: list[bool] = []
         # Whether any rank has fp16 or a loss scale, so that the size of the summed loss matters.
@@ -23,7 +22,10 @@ class Preflight:
         # Whether any rank has a reduction that must wait until all backwards have succeeded.
         self.after_vote = False
 
-    def propose(self) -> Mapping[str, int]:
+    def propose(self, *, counted: bool = False) -> Mapping[str, int]:
+        """`counted`: the user's own backwards were of sums, and `apply` has their count."""
+        self._hosts.check(counted=counted)
+        self._hosts.start()
         self._trained.require_optimizer()
         checksum = self._state.checksum() ^ self._settings
         return {

@@ -9,6 +9,7 @@ from truestep._batch.sizer import Sizer
 from truestep._layout.layout import Layout
 from truestep._recovery.guard import Done, guard_of
 from truestep._step.attempts import Attempts, Splitting
+from truestep._step.hosts import Hosts
 from truestep._step.own_loop import OwnLoop
 from truestep._step.passes import Passes
 from truestep._step.tally import Metric, Tally
@@ -19,8 +20,8 @@ T = TypeVar("T")
 
 
 class Runner:
-    def __init__(self, model: object, layout: Layout, trained: Trained, splitting: Splitting) -> None:
-        self.layout, self.trained, self.splitting = layout, trained, splitting
+    def __init__(self, model: object, layout: Layout, trained: Trained, splitting: Splitting, hosts: Hosts) -> None:
+        self.layout, self.trained, self.splitting, self.hosts = layout, trained, splitting, hosts
         self.guard = guard_of(layout._control).acquire()
         self.passes = Passes(model, layout, self.guard)
         self.own_loop = OwnLoop(layout, trained)
@@ -74,9 +75,14 @@ class Runner:
         self.own_loop.close()
         self.trained.release()
 
+    def end_step(self) -> None:
+        self.hosts.stop()
+        self.discard_gradients()
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self.hosts.stop()
             self.own_loop.close()
             self.trained.close()
             self.guard.release()

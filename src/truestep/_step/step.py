@@ -86,17 +86,15 @@ class Step:
             splitting = settings.splitting(microbatch, split, rows)
             max_skips = whole_number(max_skips, "max_skips", 0)
             stats_every = None if stats_every is None else whole_number(stats_every, "stats_every", 1)
-            hosts = self._hosts = Hosts(optimizer, settings.loss_scale(loss_scale))
+            hosts = Hosts(optimizer, settings.loss_scale(loss_scale))
             optimizer, loss_scale = hosts.optimizers, hosts.loss_scale
             state = self._state = State(settings.clip(clip), settings.skip(skip), loss_scale)
             trained = trained_by(self.layout, optimizer, grad_dtype, reduce_dtype)
             state.loss_scale = trained.configured(clip, state.loss_scale)
         self.layout._make_groups(self.layout._routes.data)
         state.clip._bind(Weights(self.layout))
-        runner = self._runner = Runner(model, self.layout, trained, splitting)
-        self._preflight = Preflight(
-            trained, runner.passes, state, repr((state.clip, state.skip, max_skips, stats_every))
-        )
+        runner = self._runner = Runner(model, self.layout, trained, splitting, hosts)
+        self._preflight = Preflight(runner, state, repr((state.clip, state.skip, max_skips, stats_every)))
         self._accumulate = Accumulate(runner, self._preflight, state)
         self._update = Update(self.layout, trained, runner, state, max_skips, stats_every)
         self._evaluation_metrics: list[Metric] = []
@@ -110,19 +108,14 @@ class Step:
         attempts = self._runner.attempts("taking a step", batch, self._state.size)
         self._runner.discard_gradients()
         try:
-            self._hosts.check()
-            self._hosts.start()
             totals, multiplier = self._accumulate(loss_fn, attempts, self._update.wanted())
             attempts.succeeded(strained=totals["strained"] > 0)
             if not totals.is_finite:
                 attempts.rewind(random=False)  # Running statistics would keep the NaN.
             loss = totals.summed_loss / (1 if totals["sums"] else totals.count or math.nan)
-            return self._hosts.around(
-                lambda: self._update(totals, multiplier, loss, attempts.largest, attempts.retries)
-            )
+            return self._update(totals, multiplier, loss, attempts.largest, attempts.retries)
         finally:
-            self._hosts.stop()
-            self._runner.discard_gradients()
+            self._runner.end_step()
 
     def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
@@ -153,7 +146,7 @@ class Step:
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"scale() takes a tensor, not {type(loss).__name__}. The count goes to apply(count=).")
         self._runner.require_ready("scaling a loss")
-        self._hosts.start()
+        self._runner.hosts.start()
         self._runner.own_loop.note(loss)
         return scaled(loss, self._own_multiplier)
 
@@ -191,18 +184,15 @@ class Step:
                 self._state.counters.count = totals.count
             loss = totals.summed_loss / (len(census.data) if count is None else totals.count or math.nan)
             known = loss if totals["scaled"] and census.stages == 1 else None
-            return self._hosts.around(lambda: self._update(totals, multiplier, known))
+            return self._update(totals, multiplier, known)
         finally:
-            self._hosts.stop()
-            runner.discard_gradients()
+            runner.end_step()
 
     def _agree_to_apply(self, count: torch.Tensor | float | None) -> None:
         loop, preflight = self._runner.own_loop, self._preflight
 
         def propose() -> Mapping[str, int]:
-            self._hosts.check(counted=count is not None)
-            self._hosts.start()
-            proposal = preflight.propose()
+            proposal = preflight.propose(counted=count is not None)
             loop.check()
             loop.tally.kinds.add("Sum" if count is None else "Mean")
             loop.tally.counts += [] if count is None else [loop.tally.kept(count, "count")]
@@ -233,7 +223,6 @@ class Step:
 
     def close(self) -> None:
         """Give back the side thread and the optimizer's hooks. Not a collective, and not needed before exit."""
-        self._hosts.stop()
         self._runner.close()
 
     def __enter__(self) -> Step:

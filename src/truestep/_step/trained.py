@@ -42,7 +42,6 @@ class Trained:
         self._layout, self._holdings, self._engines = layout, layout._survey.holdings, layout._survey.engines
         self._grad_dtype = contract.checked_dtype(grad_dtype, "grad_dtype")
         self._reduce_dtype = contract.checked_dtype(reduce_dtype, "reduce_dtype")
-        contract.inherit(layout._modules, grad_dtype)
         self.optimizers = optimizers_of(optimizer)
         self.masters = [Masters.acquire(inner, grad_dtype) for inner in list(map(innermost, self.optimizers))]
         self.indices: tuple[int, ...] = ()
@@ -61,6 +60,8 @@ class Trained:
         except BaseException:
             self.close()
             raise
+        if layout._control.index == 0:
+            contract.warn_if_maybe_lost(self.params, self.dtypes)
 
     def listed(self) -> list[torch.Tensor]:
         return [param for each in self.optimizers for group in each.param_groups for param in group["params"]]

@@ -37,6 +37,11 @@ class Update:
         self, totals: Totals, multiplier: float, loss: float | None, microbatch: int | None = None, retries: int = 0
     ) -> Report:
         """`multiplier` is what the losses were multiplied by before their backward."""
+        return self._runner.hosts.around(lambda: self._update(totals, multiplier, loss, microbatch, retries))
+
+    def _update(
+        self, totals: Totals, multiplier: float, loss: float | None, microbatch: int | None, retries: int
+    ) -> Report:
         state, count, scale = self._state, totals.count, self._state.scale
         unscale = 1 / (multiplier * (count if count and math.isfinite(count) else 1))
         norm = clipped = math.sqrt(totals.sums.total) * unscale

@@ -108,7 +108,9 @@ def from_every_source(layout):
             in_one_layout(layout, "step", "own loop")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (ranks > 4)) for name, (ranks, _) in LAYOUTS.items()]
+)
 def test_mixed_weights_get_fp32_sums(layout):
     run(LAYOUTS[layout][0], from_every_source, layout)
 

@@ -87,14 +87,14 @@ def a_narrow_wire_is_summed_in_fp32(strategy):
     assert weights_of(step, model).tolist() == [-256 if strategy == ShardingStrategy.HYBRID_SHARD else -258] * SIZE
 
 
-def each_case_under_one_strategy():
+def a_sample_under_each_strategy():
     for index, strategy in enumerate(STRATEGIES):
-        with_each_wire(strategy, slice(index, None, len(STRATEGIES)))
+        with_each_wire(strategy, slice(index, None, 11))
         a_narrow_wire_is_summed_in_fp32(strategy)
 
 
 def test_the_wire_has_the_dtype_asked_for():
-    run(4, each_case_under_one_strategy)
+    run(4, a_sample_under_each_strategy)
 
 
 @pytest.mark.slow

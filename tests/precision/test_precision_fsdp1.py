@@ -1,6 +1,7 @@
 """Dtypes and master weights under FSDP1, whose own reduction truestep replaces to keep them."""
 
 import contextlib
+import copy
 import io
 import itertools
 
@@ -123,6 +124,25 @@ def at_the_edges():
     step.close()
     model(torch.ones(1, SIZE)).backward()
     assert {param.grad.dtype for param in model.parameters() if param.grad is not None} == {BF16}
+
+    # Another Step on the model leaves the first one's forward as wide as it was.
+    model = wrapped(Three(BF16), False)
+    step = Step(model, descent(model), grad_dtype=FP32)
+    Step(model).close()
+    step.scale(model(torch.full((1, SIZE), 257.0))).backward()
+    step.apply()
+    assert weights_of(step, model).tolist() == [-257] * SIZE
+
+    # An unsharded weight's master is saved in the order of its memory, as the shards of one are.
+    net = nn.Conv2d(3, 2, 2, bias=False, dtype=BF16).to(memory_format=torch.channels_last)
+    steps = [
+        Step(model, descent(model), grad_dtype=FP32)
+        for model in (wrapped(copy.deepcopy(net), True, strategy) for strategy in STRATEGIES[::2])
+    ]
+    (sharded,), (unsharded,) = (step.state_dict()["masters"].values() for step in steps)
+    assert torch.equal(sharded.full_tensor(), unsharded)
+    steps[1].load_state_dict(steps[1].state_dict())
+    assert torch.equal(*steps[1].state_dict()["masters"].values(), unsharded)
 
     model = wrapped(Three(FP32), False)
     model.register_comm_hook(default_hooks.DefaultState(dist.group.WORLD), default_hooks.reduce_scatter_hook)

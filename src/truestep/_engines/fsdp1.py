@@ -16,6 +16,7 @@ from torch.distributed.utils import _free_storage
 from truestep._engines import c10d
 from truestep._engines.base import Dtypes, Engine, Order, Reduction, Wrapping, own_tilt, replaced
 from truestep._engines.fsdp1_flat import Flat
+from truestep._engines.fsdp1_lapses import Lapses
 from truestep._engines.fsdp1_unit import Unit
 
 
@@ -49,6 +50,9 @@ class Fsdp1(Engine):
                 by_groups[key] = self._wrapping(state)
             self._units.append(Unit(state, by_groups[key]))
         self._unit_of = {id(param): unit for unit in self._units for param in unit.params}
+        self._lapses = list(map(Lapses, self._units))
+        # Before the attempt: each record of the units' order, with its count of backwards and its length.
+        self._records: list[tuple[Any, int, int]] = []
 
     @functools.cached_property
     def flats(self) -> list[Flat]:
@@ -95,6 +99,10 @@ class Fsdp1(Engine):
         for unit in self._units:
             unit.adopt(dtypes)
 
+    def prepare(self) -> None:
+        records = (state._exec_order_data for state in self._states)
+        self._records = [(record, record._iter, len(record.handles_pre_forward_order)) for record in records]
+
     @contextlib.contextmanager
     def driven(self, dtypes: Dtypes) -> Iterator[None]:
         self._reached, self._order = set(), Order()
@@ -113,8 +121,9 @@ class Fsdp1(Engine):
     @contextlib.contextmanager
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for unit in self._units:
+            for unit, lapses in zip(self._units, self._lapses, strict=True):
                 stack.enter_context(unit.keeping(dtypes))
+                stack.enter_context(lapses.watched(reduced_by_fsdp=unit.plan(dtypes) is None))
             yield
 
     def _start_backward(self, take_turn: Callable[[], None], prepare: Callable[[], None]) -> None:
@@ -138,7 +147,13 @@ class Fsdp1(Engine):
         if grad is not None:
             self._reached.add(param)
 
+    def _check_lapses(self) -> None:
+        for lapses in self._lapses:
+            lapses.check()
+            self._reached |= lapses.reached
+
     def holds_unreduced(self) -> bool:
+        self._check_lapses()
         flats = (unit.flat for unit in self._units if unit.handle.uses_sharded_strategy)
         return any(flat.grad is not None and flat.grad.shape != flat._local_shard.shape for flat in flats)
 
@@ -148,7 +163,8 @@ class Fsdp1(Engine):
         )
 
     def finish(self) -> None:
-        self.reset()
+        self._check_lapses()
+        self._idle()
 
     def unused(self) -> set[int]:
         originals = [unit for unit in self._units if unit.handle._use_orig_params]
@@ -161,7 +177,8 @@ class Fsdp1(Engine):
         return self._order.checksum
 
     def clear_gradients(self) -> None:
-        for unit in self._units:
+        for unit, lapses in zip(self._units, self._lapses, strict=True):
+            lapses.forget()
             unit.flat.grad = None
             vars(unit.flat).pop("_saved_grad_shard", None)
 
@@ -173,6 +190,15 @@ class Fsdp1(Engine):
                 self._reshard(handle)
 
     def reset(self) -> None:
+        # FSDP1 prefetches in the order of its first forward, of which the ranks may have recorded different parts.
+        for record, backwards, length in self._records:
+            for handle in record.handles_pre_forward_order[length:]:
+                handle._pre_forward_order_index = None
+            del record.handles_pre_forward_order[length:]
+            record._iter, record.current_order_index = backwards, 0
+        self._idle()
+
+    def _idle(self) -> None:
         for state in self._states:
             state.training_state = TrainingState.IDLE
             state._post_backward_callback_queued = False

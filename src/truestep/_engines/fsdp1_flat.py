@@ -49,12 +49,12 @@ class Flat:
         return values[self._starts[id(param)] :][: param.numel()]
 
     def join(self, pieces: Mapping[int, torch.Tensor]) -> torch.Tensor:
-        """A copy of `pieces`, given by their parameters' ids, with zeros for the other parameters."""
+        """A copy of `pieces`, by their parameters' ids, each in the order of its memory. Other parameters get zeros."""
         dtype = functools.reduce(torch.promote_types, (piece.dtype for piece in pieces.values()))
         values = torch.zeros(self._own, dtype=dtype, device=self._unit.flat.device)
         for param in (param for param in self.params if id(param) in pieces):
             span = self._span(values, param)
-            span.copy_(pieces[id(param)].flatten()[: len(span)])
+            span.copy_(pieces[id(param)].as_strided((len(span),), (1,)))
         return self._placed(values)
 
     def split(self, saved: torch.Tensor, what: str) -> dict[int, torch.Tensor]:
@@ -66,5 +66,5 @@ class Flat:
             padded = (
                 span if len(span) == param.numel() else torch.cat([span, span.new_zeros(param.numel() - len(span))])
             )
-            pieces[id(param)] = padded.view(param.shape)
+            pieces[id(param)] = padded.as_strided(param.shape, param.stride())
         return pieces

@@ -49,11 +49,14 @@ class Unit:
         return self._planned[1]
 
     def adopt(self, dtypes: Dtypes) -> None:
-        plan = self.plan(dtypes)
-        fsdp1_views.widen(self.handle, None if plan is None else plan.wider)
-        if plan is not None and self.handle._use_orig_params:
+        """This lasts, as another Step may rely on it. Without a plan, FSDP1 casts a wider gradient as it does any."""
+        if (plan := self.plan(dtypes)) is None:
+            return
+        if plan.wider:
+            fsdp1_views.widen(self.handle, plan.wider)
+        if self.handle._use_orig_params:
             self.flat.grad_dtype = None
-        elif plan is not None and plan.wider and self.handle._uses_param_mixed_precision:
+        elif plan.wider and self.handle._uses_param_mixed_precision:
             # Until it is set, it follows the tensor's dtype, which during a forward is the one to compute in.
             self.flat.grad_dtype = self.flat.grad_dtype
 

@@ -36,7 +36,7 @@ class WideViews:
     """Stands in for a handle's `_get_unflat_views`."""
 
     def __init__(self, handle: Any, dtype: torch.dtype) -> None:
-        self._handle, self._dtype = handle, dtype
+        self._handle, self.dtype = handle, dtype
         self._cut: Cut = handle._get_unflat_views
 
     def __call__(self, tensor: torch.Tensor | None = None) -> Iterable[torch.Tensor]:
@@ -45,15 +45,14 @@ class WideViews:
         views, flat = list(self._cut()), self._handle.flat_param
         if not all(view.requires_grad and type(view) is torch.Tensor for view in views):
             return views
-        wide: tuple[torch.Tensor, ...] = _Placeholders.apply(flat, self._cut, self._dtype)  # type: ignore[no-untyped-call]
+        wide: tuple[torch.Tensor, ...] = _Placeholders.apply(flat, self._cut, self.dtype)  # type: ignore[no-untyped-call]
         for placeholder, view in zip(wide, views, strict=True):
             placeholder.data = view
         return wide
 
 
-def widen(handle: Any, dtype: torch.dtype | None) -> None:
-    """From the next forward on. None puts FSDP1's own views back."""
-    if isinstance(handle._get_unflat_views, WideViews):
-        handle._get_unflat_views = handle._get_unflat_views._cut
-    if dtype is not None:
+def widen(handle: Any, dtype: torch.dtype) -> None:
+    """From the next forward on, to `dtype` at least."""
+    if not isinstance(handle._get_unflat_views, WideViews):
         handle._get_unflat_views = WideViews(handle, dtype)
+    handle._get_unflat_views.dtype = torch.promote_types(handle._get_unflat_views.dtype, dtype)

@@ -232,7 +232,5 @@ class Trained:
     def close(self) -> None:
         self.release()
         self.free()
-        for engine in self._engines:
-            engine.adopt(Dtypes())
         for masters in self.masters:
             masters.release()

@@ -1,5 +1,6 @@
 """Models on which FSDP1 alone loses part of a gradient, or its ranks lose step."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -58,8 +59,9 @@ def follow(net, *arguments, around_first=(), own_loop=False, keywords=None, **op
     rows[:, list(around_first), 0] = 0
     step = Step(model, sgd(model.parameters()), **{"microbatch": 1} | (keywords or {}))
     for _ in range(2):
-        for row in rows[dist.get_rank()].split(1) if own_loop else ():
-            step.scale(model(row)).backward()
+        for index, row in enumerate(rows[dist.get_rank()].split(1) if own_loop else ()):
+            with model.no_sync() if own_loop == "no_sync" and index < 2 else contextlib.nullcontext():
+                step.scale(model(row)).backward()
         report = step.apply(3) if own_loop else step(lambda x: Mean(model(x), len(x)), rows[dist.get_rank()])
         oracle.follow(report, rows.flatten(0, 1))
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):
@@ -77,6 +79,11 @@ def a_unit_that_reentrant_checkpoints_run_twice():
     for strategy, original in itertools.product(STRATEGIES, (False, True)):
         follow(Chain((0, 1, 2, 1), recomputed=True), strategy, original, mixed_precision=WIDER)
     follow(Chain((0, 1, 2, 1), recomputed=True), STRATEGIES[1], True, keywords={"grad_dtype": torch.float64})
+
+
+def a_unit_that_runs_twice_after_no_sync():
+    for strategy, recomputed in itertools.product(STRATEGIES[:2], (False, True)):
+        follow(Chain((0, 1, 2, 1), recomputed), strategy, False, mixed_precision=WIDER, own_loop="no_sync")
 
 
 def reentrant_checkpoints_inside_an_unsharded_unit():
@@ -106,6 +113,7 @@ def what_cannot_be_mended_raises():
     [
         a_unit_whose_weights_sit_out_a_microbatch,
         a_unit_that_reentrant_checkpoints_run_twice,
+        a_unit_that_runs_twice_after_no_sync,
         reentrant_checkpoints_inside_an_unsharded_unit,
         out_of_memory_in_the_first_forward_with_prefetching,
         what_cannot_be_mended_raises,

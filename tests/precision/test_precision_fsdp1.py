@@ -125,6 +125,17 @@ def at_the_edges():
     model(torch.ones(1, SIZE)).backward()
     assert {param.grad.dtype for param in model.parameters() if param.grad is not None} == {BF16}
 
+    # Under no_sync(), a frozen part that has a grad_dtype too takes nothing from the others' gradients.
+    for strategy in STRATEGIES[:3]:
+        net = Three(BF16)
+        for param in net.parameters():
+            param.grad_dtype = FP32
+        net.parts[2].requires_grad_(False)
+        model = wrapped(net, True, strategy)
+        step = Step(model, descent(model))
+        take(step, model, torch.full((3, SIZE), 1.001), "no_sync")
+        assert weights_of(step, model).tolist() == pytest.approx([-12.012] * 14 + [0] * 23, rel=1e-6)
+
     # Another Step on the model leaves the first one's forward as wide as it was.
     model = wrapped(Three(BF16), False)
     step = Step(model, descent(model), grad_dtype=FP32)

@@ -154,8 +154,7 @@ class Fsdp1(Engine):
 
     def holds_unreduced(self) -> bool:
         self._check_lapses()
-        flats = (unit.flat for unit in self._units if unit.handle.uses_sharded_strategy)
-        return any(flat.grad is not None and flat.grad.shape != flat._local_shard.shape for flat in flats)
+        return any(unit.holds_unreduced() for unit in self._units)
 
     def hold_gradients(self) -> None:
         raise ValueError(

@@ -52,23 +52,26 @@ class Lapses:
 
     def _end_backward(self, prepare: Callable[[], None]) -> None:
         flat = self._flat
-        if self._handle.uses_sharded_strategy and flat.grad is not None:
-            self._dropped |= flat.grad.shape != flat._sharded_size
+        self._dropped |= self._unit.holds_unreduced()
         # A unit whose weights sat out this backward would lose what the earlier ones gave it.
         flat._post_backward_called |= hasattr(flat, "_saved_grad_shard")
         prepare()
 
     def _gathered(self, use: Callable[[torch.Tensor], None], gathered: torch.Tensor) -> None:
         use(gathered)
-        # A reentrant checkpoint runs the unit again after its reduction. Under mixed precision the gradient then goes
-        # to a new accumulator, which FSDP1 hooks only if it finds no earlier hook.
-        again = self._handle._training_state == HandleTrainingState.FORWARD and self._flat._post_backward_called
-        if again and torch.is_grad_enabled() and (hook := vars(self._flat).pop("_post_backward_hook_state", None)):
+        if self._handle._training_state != HandleTrainingState.FORWARD or not torch.is_grad_enabled():
+            return
+        # A reentrant checkpoint runs the unit again after its hook has fired. Under mixed precision the gradient then
+        # goes to a new accumulator, which FSDP1 hooks only if it finds no earlier hook.
+        flat = self._flat
+        if flat._post_backward_called and (hook := vars(flat).pop("_post_backward_hook_state", None)):
             hook[-1].remove()
+        flat._post_backward_called = False  # FSDP1 leaves it set after a backward under no_sync().
 
     def _write_back(self, write_back: Callable[[], bool]) -> bool:
-        # In mid-backward FSDP1 takes its own views for gradients that the user assigned, and rounds them.
-        return not hasattr(self._flat, "_saved_grad_shard") and write_back()
+        # In mid-backward FSDP1 takes its own views for gradients that the user assigned, and rounds them. Under
+        # no_sync() it clears the place of a missing one by its offset in the shard, which is another's in the whole.
+        return not (hasattr(self._flat, "_saved_grad_shard") or self._unit.holds_unreduced()) and write_back()
 
     def _arrived(self, reduced_by_fsdp: bool, param: torch.Tensor) -> None:
         """Without sharding, a reentrant checkpoint inside the unit may find the parameters in place of the views."""

@@ -60,6 +60,10 @@ class Unit:
             # Until it is set, it follows the tensor's dtype, which during a forward is the one to compute in.
             self.flat.grad_dtype = self.flat.grad_dtype
 
+    def holds_unreduced(self) -> bool:
+        grad = self.flat.grad
+        return bool(self.handle.uses_sharded_strategy and grad is not None and grad.shape != self.flat._sharded_size)
+
     def has_users_hook(self) -> bool:
         return self.state._comm_hook not in (None, _reduce)
 

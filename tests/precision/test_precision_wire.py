@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.layouts import mesh_of
 from harness.ranks import run
 from truestep import Layout, Step
+from truestep._engines.wire import add_up
 
 SIZE = 37
 KINDS = ("unwrapped", "ddp", "fsdp", "hsdp")
@@ -78,6 +79,15 @@ def with_each_wire():
 
 def test_the_wire_has_the_dtype_asked_for():
     run(4, with_each_wire)
+
+
+@pytest.mark.parametrize(("ranks", "length"), [(1, 5), (2, 0), (2, 1000), (3, 100_003), (5000, 70)])
+@pytest.mark.parametrize(("sent", "kept"), [(BF16, BF16), (FP16, FP16), (BF16, FP32)])
+def test_the_slices_are_added_with_one_rounding(ranks, length, sent, kept):
+    # Whole numbers, whose sum is exact in fp32.
+    slices = torch.randint(-256, 256, (ranks, length), generator=torch.Generator().manual_seed(0))
+    total = add_up(slices.flatten().to(sent), ranks, torch.empty(length, dtype=kept))
+    assert torch.equal(total, slices.sum(0).to(kept))
 
 
 def wide_backward_compiled():

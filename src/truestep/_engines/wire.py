@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 # On the CPU a sum in a wider dtype first widens all of its input. So many elements stay in the cache.
-_CPU_CHUNK = 2**17
+_CPU_CHUNK = 2**18
 
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
@@ -33,7 +33,9 @@ def scatter(
 
 
 def add_up(received: torch.Tensor, ranks: int, out: torch.Tensor) -> torch.Tensor:
-    """Sum the ranks' slices into `out`, which may be one of them."""
+    """Sum the ranks' slices into `out`."""
+    if ranks == 2 and out.dtype == received.dtype:  # One addition is rounded once, as a wider sum would be.
+        return torch.add(received[: len(out)], received[len(out) :], out=out)
     width = max(_CPU_CHUNK // ranks, 64) if received.is_cpu else max(len(out), 1)
     for columns, sums in zip(received.view(ranks, len(out)).split(width, 1), out.split(width), strict=True):
         sums.copy_(columns.sum(0, dtype=at_least_fp32(received.dtype)))

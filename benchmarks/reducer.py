@@ -1,6 +1,6 @@
 """Time a step that reduces with truestep's reducer against one that reduces with DDP's, for equal bytes.
 
-All loops run the same forward, backward and fused SGD. DDP's do not take the norm, which Step always does.
+All loops run the same forward, backward and fused SGD. Step always takes the norm; one of DDP's loops does too.
 It uses one GPU for each rank where there are enough.
 """
 
@@ -41,7 +41,7 @@ def main():
         torch.multiprocessing.spawn(rank_main, (Path(folder), options), options.ranks)
         rows = json.loads(Path(folder, "results").read_text())
     print(hardware(torch.device("cuda" if options.gpu else "cpu"), options.clock))
-    header = ["model", "sent", "DDP, ms", "Step, ms", "Step ÷ DDP", "Step ÷ DDP with bucket views"]
+    header = ["model", "sent", "DDP, ms", "Step, ms", "Step ÷ DDP", "÷ DDP with the norm", "÷ DDP with bucket views"]
     print_table(f"A step on {options.ranks} ranks", header, rows)
 
 
@@ -78,12 +78,14 @@ def measure(layers, width, rows, wire, device, options):
         net = nn.Sequential(*(Layer(width, width, device=device) for _ in range(layers)))
         return DistributedDataParallel(net, **keywords), torch.optim.SGD(net.parameters(), lr=1e-6, fused=True)
 
-    def by_hand(model, optimizer):
+    def by_hand(model, optimizer, norm=False):
         if wire == torch.bfloat16:
             model.register_comm_hook(None, in_bf16)
 
         def run():
             (model(batch).square().sum() / rows).backward()
+            if norm:
+                nn.utils.get_total_norm([param.grad for param in optimizer.param_groups[0]["params"]]).item()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -93,6 +95,7 @@ def measure(layers, width, rows, wire, device, options):
     with Step(model, optimizer, microbatch=rows, reduce_dtype=wire) as step:
         rivals = {
             "DDP": by_hand(*build()),
+            "norm": by_hand(*build(), norm=True),
             "views": by_hand(*build(gradient_as_bucket_view=True)),
             "Step": lambda: step(lambda x: Mean(model(x).square().sum(), len(x)), batch),
         }
@@ -101,7 +104,7 @@ def measure(layers, width, rows, wire, device, options):
         times = laps(rivals, options.rounds, options.clock, lambda _: dist.barrier(), wait)
     sent = sum(param.numel() for param in model.parameters()) * wire.itemsize
     medians = [ms(statistics.median(times[name])) for name in ("DDP", "Step")]
-    return size(sent), *medians, *(ratio(times["Step"], times[name]) for name in ("DDP", "views"))
+    return size(sent), *medians, *(ratio(times["Step"], times[name]) for name in ("DDP", "norm", "views"))
 
 
 if __name__ == "__main__":

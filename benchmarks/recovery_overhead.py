@@ -19,17 +19,17 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers import AutoModelForCausalLM
 
 from truestep import Mean, Step
-from truestep._engines import gate
+from truestep._recovery import intercept
 from truestep._recovery.guard import Done, Guard
 
 
 @contextlib.contextmanager
 def unguarded():
-    """No gate, no watching and no votes: a failure on one rank would hang the others."""
-    gate.uninstall()
+    """No interception, no watching and no votes: a failure on one rank would hang the others."""
+    intercept.uninstall()
     with mock.patch.object(Guard, "run", lambda self, work, release: Done(work())):
         yield
-    gate.install()
+    intercept.install()
 
 
 @contextlib.contextmanager

@@ -87,7 +87,7 @@ def measure(layout, ranks, options):
             return truestep.Step(model, optimizer, layout=truestep.Layout(model, data=data), microbatch=2, clip=1.0)
 
         def loss_fn(microbatch):
-            ledgers[:] = [step._runner.guard.ledger]
+            ledgers[:] = [step._runner.guard.call_log]
             return truestep.Mean(options.engine.without(model)(microbatch).sum(), len(microbatch))
 
         times = race({"set-up": lambda: set_up().close()}, 3, options.clock)
@@ -103,9 +103,9 @@ def measure(layout, ranks, options):
         return times, traffic, ledgers[0]
 
 
-def recovery(ledger, ranks):
+def recovery(call_log, ranks):
     """Rank 0 fails in mid-backward and coordinates. One more real watcher answers, and is copied for all others."""
-    values, made = {}, len(ledger.calls) * 3 // 4
+    values, made = {}, len(call_log.calls) * 3 // 4
     alarm = {"rank": 0, "calls": made, "out_of_memory": True}
     stores, seconds, attempts = [Store(values, ()), Store(values, range(1, ranks))], {}, {}
 
@@ -113,8 +113,8 @@ def recovery(ledger, ranks):
         control = types.SimpleNamespace(rank=rank, index=rank, ranks=tuple(range(ranks)), size=ranks)
         control.store, control.timeout = stores[rank], timedelta(minutes=1)
         control.read_verdict, control.lost = lambda store: None, lambda ranks: []
-        own = copy.copy(ledger)
-        own.calls = ledger.calls[: made + AHEAD * rank]
+        own = copy.copy(call_log)
+        own.calls = call_log.calls[: made + AHEAD * rank]
         attempts[rank], watcher = Attempt(1, own, stopped=True), Watcher(control)
         start = time.thread_time()
         watcher._answer(attempts[rank], alarm)
@@ -142,11 +142,11 @@ def main():
     rows, recoveries = [], []
     for layout in ("unwrapped", "DDP", "FSDP2"):
         for ranks in options.ranks:
-            times, traffic, ledger = measure(layout, ranks, options)
+            times, traffic, call_log = measure(layout, ranks, options)
             sizes = size(traffic["set-up"]), traffic["collectives"], size(traffic["step"])
             rows.append([layout, f"{ranks:,}", *map(ms, times.values()), *sizes])
             if layout == "FSDP2":
-                seconds, store = min((recovery(ledger, ranks) for _ in range(3)), key=lambda found: found[0])
+                seconds, store = min((recovery(call_log, ranks) for _ in range(3)), key=lambda found: found[0])
                 recoveries.append([f"{ranks:,}", ms(seconds), f"{store['requests']:,}", size(store["bytes"])])
     header = ["layout", "ranks", "set-up, ms", "step, ms", "apply, ms", "clip_grad_norm_, ms", "bytes in set-up"]
     header += ["collectives a step", "bytes a step"]

@@ -1,6 +1,6 @@
 """Stand-ins for the ranks that a fake process group lacks. This process is rank 0, and runs truestep's real code.
 
-The others are taken to hold the same model and to agree with rank 0 in every vote and sum. In the census each gives
+The others are taken to hold the same model and to agree with rank 0 in every vote and sum. In the set-up each gives
 a record of its own, with its own piece. Nothing crosses a wire, so no time here includes a network's.
 """
 
@@ -15,10 +15,10 @@ from unittest import mock
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: F401 (registers the backend)
 
-from truestep._engines.base import tilt
-from truestep._engines.control import Control
-from truestep._layout.census import Place
+from truestep._comm.checksums import zero_sum_weight
+from truestep._comm.control import Control
 from truestep._layout.copies import Copies
+from truestep._layout.global_layout import RankRecord
 
 
 @contextlib.contextmanager
@@ -54,17 +54,17 @@ def fake_world(size, *, sharded):
     with contextlib.ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch.object(dist, "ProcessGroupGloo", Agreeing))
-        stack.enter_context(mock.patch("truestep._engines.control._require_real_ranks", create=True))
+        stack.enter_context(mock.patch("truestep._comm.control._require_real_ranks", create=True))
         stack.enter_context(mock.patch.object(Control, "gather_bytes", gather_bytes))
         stack.enter_context(mock.patch.object(Copies, "add_up", add_up))
         # Over ranks that agree, sums with these weights come to zero.
         for name, module in list(sys.modules.items()):
-            if name.startswith("truestep.") and getattr(module, "tilt", None) is tilt:
-                stack.enter_context(mock.patch.object(module, "tilt", _no_tilt))
+            if name.startswith("truestep.") and getattr(module, "zero_sum_weight", None) is zero_sum_weight:
+                stack.enter_context(mock.patch.object(module, "zero_sum_weight", _no_weight))
         yield sent
 
 
-def _no_tilt(index, size):
+def _no_weight(index, size):
     return 0
 
 
@@ -72,9 +72,9 @@ def _no_tilt(index, size):
 def _census_records(payload, size, sharded):
     """Cached, so that only the first set-up of each size pays for writing them."""
     own = json.loads(payload or "null")
-    if not isinstance(own, list) or len(own) != len(Place._fields) or not isinstance(own[0], str):
+    if not isinstance(own, list) or len(own) != len(RankRecord._fields) or not isinstance(own[0], str):
         return None
-    place = Place(*own)
+    place = RankRecord(*own)
     others = (place._replace(line=rank, pieces=[rank if sharded else 0] * len(place.pieces)) for rank in range(size))
     return [json.dumps(other).encode() for other in others]
 

@@ -14,7 +14,7 @@ from harness.model import Net, make_batch
 from harness.oracle import Oracle
 from harness.ranks import run
 from truestep import Pipeline, Step
-from truestep._engines import dtensor
+from truestep._torch import dtensor
 
 CLIP = 0.5
 UNEVEN_ROWS = {1: [3], 2: [3, 1], 4: [3, 0, 1, 2]}

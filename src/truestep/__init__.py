@@ -1,7 +1,7 @@
 """A training step that equals the one-process step on any parallel layout, and survives running out of memory."""
 
 from truestep import policies
-from truestep._engines.pipeline import Pipeline
+from truestep._engines import Pipeline
 from truestep._errors import LayoutError, StepError
 from truestep._layout.layout import Layout
 from truestep._norm.clip import clip_grad_norm_, grad_norm

@@ -20,7 +20,7 @@ from harness.model import make_batch, summed_loss
 from harness.oracle import Oracle, sgd
 from harness.ranks import run
 from truestep import LayoutError, Step, clip_grad_norm_, grad_norm, grad_stats
-from truestep._engines.deepspeed_masters import slot_in, views
+from truestep._engines.deepspeed.masters import slot_in, views
 
 needs_deepspeed = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 ROOT = Path(__file__).parents[2]

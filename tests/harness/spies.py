@@ -9,7 +9,7 @@ import torch
 @contextlib.contextmanager
 def collectives():
     """Counts c10d operations by name, and under "control" the all-reduces on truestep's own CPU channel."""
-    from truestep._engines.control import Control
+    from truestep._comm.control import Control
 
     counts, all_reduce = Counter(), Control._all_reduce
 

@@ -18,7 +18,7 @@ from harness.model import Block, Net, loss_of, make_batch
 from harness.oracle import sgd
 from harness.ranks import run
 from truestep import Layout, LayoutError, Mean, Pipeline, Step, Sum, clip_grad_norm_
-from truestep._engines import dtensor
+from truestep._torch import dtensor
 
 
 @contextlib.contextmanager

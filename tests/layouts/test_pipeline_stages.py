@@ -14,7 +14,7 @@ from harness.model import WIDTH, Block, loss_of, make_batch
 from harness.oracle import sgd
 from harness.ranks import run
 from truestep import Cat, Layout, LayoutError, Pipeline, Step, StepError, Sum
-from truestep._engines import dtensor
+from truestep._torch import dtensor
 
 TIED = [("part0.weight", "part3.weight")]
 

@@ -18,7 +18,7 @@ from harness.model import Net, make_batch
 from harness.oracle import Oracle, sgd
 from harness.ranks import run
 from truestep import Layout, Mean, Pipeline, Step, Sum, clip_grad_norm_, grad_norm
-from truestep._engines import dtensor
+from truestep._torch import dtensor
 from truestep.policies import LossScale
 
 

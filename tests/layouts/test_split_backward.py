@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, linear
 from torch.utils.checkpoint import checkpoint
 
-from truestep._engines import split_backward
+from truestep._engines.pipeline import split_backward
 
 
 class Fused(torch.autograd.Function):

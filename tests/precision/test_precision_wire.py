@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.layouts import mesh_of
 from harness.ranks import run
 from truestep import Layout, Step
-from truestep._engines.wire import add_up
+from truestep._comm.wire import add_up
 
 SIZE = 37
 KINDS = ("unwrapped", "ddp", "fsdp", "hsdp")

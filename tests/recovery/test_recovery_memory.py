@@ -19,7 +19,7 @@ from harness import layouts
 from harness.model import Block, Net
 from harness.ranks import run
 from truestep import Step, Sum
-from truestep._engines import c10d
+from truestep._comm import c10d
 from truestep._recovery.memory import is_out_of_memory, reserve_optimizer_state
 
 NEEDS_GLIBC = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux with glibc")

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truestep._engines.gate import POINT_TO_POINT, Call
 from truestep._recovery import plan
+from truestep._recovery.intercept import POINT_TO_POINT, Call
 
 
 def tensors(size, device):

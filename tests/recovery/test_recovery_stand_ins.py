@@ -11,7 +11,7 @@ from torch import nn
 from harness.faults import out_of_memory
 from harness.ranks import run
 from truestep import Layout, Step, StepError, Sum
-from truestep._engines import gate
+from truestep._recovery import intercept
 
 WORLD = 3
 
@@ -178,4 +178,4 @@ def test_every_kind_of_call_has_a_stand_in():
 
 def test_the_gate_knows_every_operation_of_this_torch():
     names = (name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
-    assert set(names) - set(gate._OPS) <= {"monitored_barrier_", "recv_any_source_", "check_for_nan"}
+    assert set(names) - set(intercept._OPS) <= {"monitored_barrier_", "recv_any_source_", "check_for_nan"}

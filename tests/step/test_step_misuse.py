@@ -12,7 +12,7 @@ from harness.model import Net, make_batch
 from harness.oracle import Oracle, sgd
 from harness.ranks import run
 from truestep import Cat, Layout, Step, StepError, Sum
-from truestep._engines.control import Control
+from truestep._comm.control import Control
 
 
 def backwards_through_different_units():

@@ -1,4 +1,4 @@
-"""One file for each parallel engine. Private attributes of other libraries are touched in this package alone."""
+"""The parallel wrappers, each in a file or folder. The rest of truestep uses this file and `base`, and names none."""
 
 from __future__ import annotations
 
@@ -8,8 +8,27 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep._engines import c10d, ddp, deepspeed, fsdp1, fsdp2
-from truestep._engines.base import Engine
+from truestep._comm import c10d
+from truestep._engines import ddp, deepspeed, fsdp1, fsdp2
+from truestep._engines.base import Engine, OptimizerEngine, optimizer_engines
+from truestep._engines.deepspeed import refuse_kept_elsewhere, whole_shape
+from truestep._engines.fsdp1 import is_flattened
+from truestep._engines.pipeline import Pipeline
+from truestep._engines.pipeline.stage import Job
+from truestep._errors import LayoutError
+
+__all__ = [
+    "Job",
+    "Pipeline",
+    "find_engines",
+    "is_flattened",
+    "optimizer_engines_in",
+    "refuse_kept_elsewhere",
+    "refuse_without_wrapper",
+    "reset_unlisted",
+    "unwrapped_parameters",
+    "whole_shape",
+]
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep the module that they wrap.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -22,6 +41,24 @@ def find_engines(model: nn.Module) -> list[Engine]:
     modules = list(model.modules())
     engines = [engine for module in modules for engine in ddp.find(module)]
     return engines + fsdp1.find(modules) + fsdp2.find(modules) + deepspeed.find(modules)
+
+
+def optimizer_engines_in(given: Iterable[object]) -> list[OptimizerEngine] | None:
+    """The engines in the modules among `given` that keep the gradients themselves. None if there are none."""
+    if not deepspeed.is_loaded():
+        return None
+    engines = deepspeed.find(inner for module in given if isinstance(module, nn.Module) for inner in module.modules())
+    return optimizer_engines(engines) if engines else None
+
+
+def refuse_without_wrapper(name: str, param: torch.Tensor) -> None:
+    """For a parameter that no engine has claimed, and whose own tensor may not say what it is a piece of."""
+    refuse_kept_elsewhere([param])
+    if fsdp1.is_piece(param):
+        raise LayoutError(
+            f"'{name}' belongs to FSDP1, whose tensors do not say how they are sharded. Pass the wrapped module "
+            "instead of its parameters, or layout=Layout(model)."
+        )
 
 
 def reset_unlisted(models: Sequence[nn.Module]) -> None:
@@ -38,8 +75,3 @@ def unwrapped_parameters(module: nn.Module, prefix: str = "") -> list[tuple[str,
             wraps = name in _WRAPPED or (name == "module" and is_wrapper)
             found += unwrapped_parameters(child, prefix if wraps else f"{prefix}{name}.")
     return found
-
-
-def module_buffers(modules: Iterable[nn.Module]) -> list[tuple[nn.Module, dict[str, torch.Tensor | None]]]:
-    """Each module with the live dict of its own buffers."""
-    return [(module, module._buffers) for module in modules]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from truestep._engines import c10d, wire
-from truestep._engines.c10d import Ranks
+from truestep._comm import wire
+from truestep._comm.c10d import Ranks
 
 
 @dataclass(eq=False)
@@ -68,16 +68,47 @@ class Dtypes:
         return wanted.pop()
 
 
+class Piece(NamedTuple):
+    """This rank's `values` are elements `start` onward of a flattened weight of that `shape`."""
+
+    shape: torch.Size
+    start: int
+    values: torch.Tensor
+
+
+class Usage(NamedTuple):
+    """What one rank's attempt ran. Parameters go by their ids."""
+
+    # Never reached by this rank's backward, though they were given zeros.
+    unused: Set[int] = frozenset()
+    # Reached by it, though this rank may hold no piece of their gradient.
+    reached: Set[int] = frozenset()
+    # Sums to zero over the ranks if they ran the wrapper's units in the same order.
+    order_checksum: int = 0
+
+
+class FlatUnit(Protocol):
+    """Parameters that a wrapper cuts as one flat tensor, which is the same on any number of ranks."""
+
+    params: list[torch.Tensor]
+
+    def require_sharded(self) -> None: ...
+
+    def join(self, pieces: Mapping[int, torch.Tensor]) -> torch.Tensor: ...
+
+    def split(self, saved: torch.Tensor, what: str) -> dict[int, torch.Tensor]: ...
+
+
 class Engine:
     """One wrapped module. Every method does nothing unless the wrapper needs it to."""
 
     name = ""
     # Whether a rank that skips a backward leaves the others waiting.
     communicates_in_backward = False
-    # Whether `reduce_after_vote` communicates.
-    reduces_after_vote = False
+    # Whether `reduce_late` communicates.
+    reduces_late = False
 
-    def wrappings(self) -> dict[int, Wrapping]:
+    def parameters(self) -> dict[int, Wrapping]:
         """By the id of each parameter."""
         return {}
 
@@ -85,23 +116,30 @@ class Engine:
         """What the wrapper does to a gradient: while a step drives it, or in a loop of the user's own."""
         return Reduction()
 
+    def piece(self, param: torch.Tensor) -> Piece | None:
+        """None where the parameter's own tensor shows what this rank holds."""
+        return None
+
+    def flat_units(self) -> Sequence[FlatUnit]:
+        return ()
+
     def computes_in_fp16(self) -> bool:
         return False
 
     def check(self, dtypes: Dtypes) -> None:
         """Raise if the wrapper cannot keep to these dtypes."""
 
-    def adopt(self, dtypes: Dtypes) -> None:
+    def set_dtypes(self, dtypes: Dtypes) -> None:
         """Set up what a forward needs for these dtypes. In the user's own loop it runs before the step hears of it."""
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """Put the module's own parameters in place of any gathered ones. Local."""
 
     def prepare(self) -> None:
         """Do what must not be cut short by a failure. All ranks call this before an attempt."""
 
     @contextlib.contextmanager
-    def driven(self, dtypes: Dtypes) -> Iterator[None]:
+    def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         """Set the wrapper up for one attempt, and put its settings back afterwards."""
         yield
 
@@ -131,20 +169,12 @@ class Engine:
     def finish(self) -> None:
         """Complete the wrapper's reduction after the last backward."""
 
-    def reduce_after_vote(self) -> None:
+    def reduce_late(self) -> None:
         """Run a reduction that cannot be repeated, once every rank has finished its backward."""
 
-    def unused(self) -> set[int]:
-        """The ids of parameters that this rank's backward never reached, though they were given zeros."""
-        return set()
-
-    def reached(self) -> set[int]:
-        """The ids of parameters that this rank's backward reached, though it may hold no piece of their gradient."""
-        return set()
-
-    def order_checksum(self) -> int:
-        """Sums to zero over the ranks if they ran the wrapper's units in the same order."""
-        return 0
+    def usage(self) -> Usage:
+        """What the attempt that has just finished ran."""
+        return Usage()
 
     def clear_gradients(self) -> None:
         """Drop gradients that the wrapper keeps apart from `param.grad`."""
@@ -153,51 +183,71 @@ class Engine:
         """Return to the state between steps, from wherever an exception left the wrapper. Never waits for a peer."""
 
 
-@contextlib.contextmanager
-def replaced(owner: object, **values: Any) -> Iterator[None]:
-    """Set attributes for a while. A method is shadowed on the instance alone."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del own[name]
-        own.update(before)
+class Scaler(NamedTuple):
+    """A loss scale that the engine keeps, and saves in its checkpoints."""
+
+    read: Callable[[], float]
+    # Takes whether the step overflowed.
+    update: Callable[[bool], None]
 
 
-@contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
-    """For a backward or an optimizer, which an autocast around the whole loop would also run in low precision."""
-    accelerator = torch.accelerator.current_accelerator()
-    with contextlib.ExitStack() as stack:
-        for device_type in ("cpu",) if accelerator is None else ("cpu", accelerator.type):
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield
+class OptimizerEngine(Engine, ABC):
+    """An engine that keeps the gradients and steps its optimizer itself.
+
+    Gradients go by the id of their parameter. One of which this rank holds no element is left out.
+    """
+
+    # A limit on the norm that the user configured in the engine. A step does not apply it.
+    configured_clip: float | None = None
+
+    def before_own_backward(self, dtypes: Dtypes) -> None:
+        if self.trained():
+            raise ValueError(
+                f"A {self.name} engine scales and reduces in its own backward, so scale() and apply() cannot be used "
+                "with it. Call step(loss_fn, batch), or keep the engine's loop and use clip_grad_norm_(engine, limit)."
+            )
+
+    @abstractmethod
+    def trained(self) -> list[torch.Tensor]:
+        """The model's parameters that the engine's optimizer moves."""
+
+    @abstractmethod
+    def optimizers(self) -> list[object]:
+        """The engine's optimizer, under each form in which a user may hold it."""
+
+    @abstractmethod
+    def master_optimizer(self) -> torch.optim.Optimizer:
+        """The optimizer over this rank's master weights, to read its size from."""
+
+    @abstractmethod
+    def scaler(self) -> Scaler | Literal["dynamic"] | None:
+        """How the engine is configured to scale the loss."""
+
+    @abstractmethod
+    def gradients(self) -> dict[int, torch.Tensor]:
+        """Views of this rank's reduced gradients."""
+
+    @abstractmethod
+    def hand_over(self, reached: Collection[int]) -> dict[int, torch.Tensor]:
+        """Move the gradients of `reached` to the master weights, and return views of them there."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Step on what was handed over, as it now stands, and publish the weights. Other parameters do not move."""
+
+    @abstractmethod
+    def record(self, *, applied: bool, norm: float, loss: float | None) -> None:
+        """End a step, applied or skipped: the engine's counters, learning rate and logs."""
+
+    @abstractmethod
+    def own_loop_scale(self) -> float:
+        """What the engine's own backward has multiplied the gradients by. Raises unless it has reduced them."""
+
+    @abstractmethod
+    def forgo_clipping(self) -> None:
+        """The present gradients have been clipped, so the engine's own next step must not clip them."""
 
 
-class Order:
-    """A checksum of what a wrapper ran, in turn. It sums to zero over ranks that ran the same."""
-
-    def __init__(self) -> None:
-        self.checksum = self._turns = 0
-
-    def note(self, what: object, weight: int) -> None:
-        """`weight` is this rank's `own_tilt` among the ranks that must run `what` at this turn."""
-        if weight:
-            self._turns += 1
-            self.checksum += weight * (zlib.crc32(f"{self._turns} {what}".encode()) % 1_000_003)
-
-
-def own_tilt(ranks: Ranks) -> int:
-    return tilt(ranks.index(c10d.own_rank()), len(ranks))
-
-
-def tilt(index: int, size: int) -> int:
-    """Weights for the members of a group that sum to zero, so that a weighted sum of equal values vanishes."""
-    weight = 2 * index + 1 - size
-    if size % 2 and size > 1:  # The middle member needs a weight too.
-        return weight + (weight == 0) - (index == 0)
-    return weight
+def optimizer_engines(engines: Iterable[Engine]) -> list[OptimizerEngine]:
+    """Those that have parameters to train."""
+    return [engine for engine in engines if isinstance(engine, OptimizerEngine) and engine.trained()]

@@ -17,8 +17,9 @@ from torch.distributed._composable.contract import _get_registry
 from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep._engines import c10d
-from truestep._engines.base import Dtypes, Engine, Reduction, Wrapping, replaced
+from truestep._comm import c10d
+from truestep._compat import replaced
+from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 
 
 def find(module: nn.Module) -> list[Engine]:
@@ -57,11 +58,11 @@ class Ddp(Engine):
         self._unsupported = [what for what, found in unsupported.items() if found]
 
     @property
-    def reduces_after_vote(self) -> bool:  # type: ignore[override]
+    def reduces_late(self) -> bool:  # type: ignore[override]
         # A hook may keep state, as PowerSGD does, and may communicate from other threads.
         return bool(self._ddp._comm_hooks)
 
-    def wrappings(self) -> dict[int, Wrapping]:
+    def parameters(self) -> dict[int, Wrapping]:
         groups = (self._ddp.process_group,)
         managed, ignored = Wrapping(self, self._ranks, groups), Wrapping(self, self._ranks, groups, ignored=True)
         return {id(param): ignored for param in self._module.parameters()} | {
@@ -69,7 +70,7 @@ class Ddp(Engine):
         }
 
     def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
-        reduces = self.reduces_after_vote if driven else not self._cannot_carry(dtypes)
+        reduces = self.reduces_late if driven else not self._cannot_carry(dtypes)
         return Reduction(self._ranks, len(self._ranks)) if reduces else Reduction()
 
     def computes_in_fp16(self) -> bool:
@@ -82,11 +83,11 @@ class Ddp(Engine):
     def check(self, dtypes: Dtypes) -> None:
         if self._unsupported:
             raise ValueError(f"Step cannot drive DDP with {self._unsupported[0]}. Build DDP without it.")
-        if self.reduces_after_vote and any(map(_is_sparse_embedding, self._module.modules())):
+        if self.reduces_late and any(map(_is_sparse_embedding, self._module.modules())):
             raise ValueError(
                 "Step cannot hand a sparse gradient to DDP's communication hook. Remove the hook, or sparse=True."
             )
-        if self.reduces_after_vote and self._cannot_carry(dtypes):
+        if self.reduces_late and self._cannot_carry(dtypes):
             raise ValueError(
                 "DDP's communication hook is given buckets in the weights' dtype, so grad_dtype and reduce_dtype "
                 "cannot hold. Remove the hook: Step(reduce_dtype=) compresses the traffic."
@@ -99,7 +100,7 @@ class Ddp(Engine):
         self._ddp.reducer._reset_state()  # A forward outside the step, with no backward, leaves it armed.
 
     @contextlib.contextmanager
-    def driven(self, dtypes: Dtypes) -> Iterator[None]:
+    def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         self._unused = set()
         disarmed = replaced(
             self._ddp,
@@ -127,8 +128,8 @@ class Ddp(Engine):
         if self._cannot_carry(dtypes):
             self._ddp.reducer._reset_state()  # The forward has armed it.
 
-    def reduce_after_vote(self) -> None:
-        if not self.reduces_after_vote:
+    def reduce_late(self) -> None:
+        if not self.reduces_late:
             return
         reducer = self._ddp.reducer
         running = []
@@ -146,8 +147,8 @@ class Ddp(Engine):
                 # A fused optimizer walks a channels_last weight and its gradient as if they were laid out alike.
                 param.grad = view if view.stride() == param.stride() else torch.empty_like(param).copy_(view)
 
-    def unused(self) -> set[int]:
-        return self._unused
+    def usage(self) -> Usage:
+        return Usage(self._unused)
 
     def reset(self) -> None:
         DistributedDataParallel._active_ddp_module = None

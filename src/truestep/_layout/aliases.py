@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from truestep._engines import dtensor
+from truestep._torch import dtensor
 
 
 def separate(params: Sequence[torch.Tensor]) -> None:

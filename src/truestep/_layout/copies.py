@@ -12,17 +12,17 @@ import torch
 import torch.distributed as dist
 
 from truestep import _kernels
-from truestep._engines.base import tilt
-from truestep._engines.c10d import CPU
-from truestep._engines.control import Control
+from truestep._comm.c10d import CPU
+from truestep._comm.checksums import zero_sum_weight
+from truestep._comm.control import Control
 from truestep._errors import LayoutError
-from truestep._layout.census import Census
+from truestep._layout.global_layout import GlobalLayout
 
 _TOPIC = "checking copies"
 _COLUMNS = 4096
 
 
-class Shares(NamedTuple):
+class NormWeights(NamedTuple):
     """For some of this rank's parameters: how their local sums of squares enter the sums over all ranks."""
 
     weights: torch.Tensor
@@ -33,10 +33,12 @@ class Shares(NamedTuple):
 class Copies:
     """The part of a layout that the norm needs. It holds no tensor of the model."""
 
-    def __init__(self, census: Census, control: Control, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.census, self.control, self.group, self.device = census, control, group, device
-        self._unchecked = set(range(len(census.copied_weights)))
-        self._shares: dict[tuple[int, ...], Shares] = {}
+    def __init__(
+        self, global_layout: GlobalLayout, control: Control, group: dist.ProcessGroup | None, device: torch.device
+    ) -> None:
+        self.global_layout, self.control, self.group, self.device = global_layout, control, group, device
+        self._unchecked = set(range(len(global_layout.copied_weights)))
+        self._norm_weights: dict[tuple[int, ...], NormWeights] = {}
         self.calls = 0
         # Messages for `LayoutError`: by index, for parameters that cannot be trained as declared; and one that this
         # rank's latest attempt gave rise to.
@@ -57,24 +59,24 @@ class Copies:
             dist.all_reduce(vector, op, self.group)
         return vector
 
-    def shares(self, indices: tuple[int, ...]) -> Shares:
-        if (shares := self._shares.get(indices)) is None:
-            standings = [self.census.standings[index] for index in indices]
+    def norm_weights(self, indices: tuple[int, ...]) -> NormWeights:
+        if (norm_weights := self._norm_weights.get(indices)) is None:
+            placements = [self.global_layout.placements[index] for index in indices]
             rows = [
-                [1 / len(s.holders) for s in standings],
-                [tilt(s.position, len(s.holders)) / len(s.holders) ** 2 for s in standings],
-                [s.copied in self._unchecked for s in standings],
+                [1 / len(s.holders) for s in placements],
+                [zero_sum_weight(s.position, len(s.holders)) / len(s.holders) ** 2 for s in placements],
+                [s.copied in self._unchecked for s in placements],
             ]
-            weights = torch.tensor([s.weight for s in standings], dtype=torch.int64, device=CPU)
+            weights = torch.tensor([s.weight for s in placements], dtype=torch.int64, device=CPU)
             matrix = torch.tensor(rows, dtype=torch.float64, device=CPU)
-            shares = Shares(*(tensor.to(self.device, non_blocking=True) for tensor in (weights, matrix)))
-            if len(self._shares) >= 16:
-                self._shares.clear()
-            self._shares[indices] = shares
-        return shares
+            norm_weights = NormWeights(*(tensor.to(self.device, non_blocking=True) for tensor in (weights, matrix)))
+            if len(self._norm_weights) >= 16:
+                self._norm_weights.clear()
+            self._norm_weights[indices] = norm_weights
+        return norm_weights
 
     def in_doubt(self, total: float, drift: float, unchecked: float) -> bool:
-        """Whether the sums that `Shares.matrix` gave call for `check_gradients`. The same on every rank."""
+        """Whether the sums that `NormWeights.matrix` gave call for `check_gradients`. The same on every rank."""
         return math.isfinite(total) and (unchecked > 0 or abs(drift) > self.rounding / 4 * total)
 
     def exchange_last(self, sums: torch.Tensor) -> list[float]:
@@ -95,7 +97,7 @@ class Copies:
             "first (a last backward under no_sync does not)."
         )
         self._unchecked -= self._compare(indices, grads, "gradients", remedy, self.objection)
-        self._shares.clear()
+        self._norm_weights.clear()
 
     def check_weights(self, indices: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
         remedy = (
@@ -118,12 +120,12 @@ class Copies:
         """Raise on every rank unless all copies of a parameter are trained, in the same `dtypes`, or none is."""
         marks = {
             index: torch.tensor([index in dtypes, zlib.crc32(repr(dtypes.get(index)).encode())], device=CPU).double()
-            for index in range(len(self.census.standings))
+            for index in range(len(self.global_layout.placements))
         }
         highest, lowest = self._extremes(marks, 2)
         if differing := (highest > lowest).nonzero().tolist():
             copied, in_dtypes = differing[0]
-            name = self.census.names[self.census.copied_weights[copied]]
+            name = self.global_layout.names[self.global_layout.copied_weights[copied]]
             raise LayoutError(
                 f"'{name}' has a different grad_dtype or reduce_dtype on some ranks that hold it. Set them alike."
                 if in_dtypes
@@ -135,13 +137,13 @@ class Copies:
         self, indices: Sequence[int], tensors: Sequence[torch.Tensor], what: str, remedy: str, objection: str | None
     ) -> set[int]:
         """Returns the pieces that were equal and not zero."""
-        standings = self.census.standings
-        marks = dict.fromkeys(range(len(standings)), torch.zeros(4, dtype=torch.float64, device=CPU))
-        with self.control.together(_TOPIC, LayoutError):
+        placements = self.global_layout.placements
+        marks = dict.fromkeys(range(len(placements)), torch.zeros(4, dtype=torch.float64, device=CPU))
+        with self.control.raise_on_all(_TOPIC, LayoutError):
             if objection is not None:
                 raise LayoutError(objection)
             for index, tensor in zip(indices, tensors, strict=True):
-                if standings[index].copied is not None:
+                if placements[index].copied is not None:
                     rounding = max(self.rounding, 3e-2 if tensor.element_size() < 4 else 0)
                     marks[index] = torch.cat([fingerprint(tensor), torch.tensor([rounding], device=CPU)])
         highest, lowest = self._extremes(marks, 4)
@@ -155,20 +157,24 @@ class Copies:
 
     def _extremes(self, marks: dict[int, torch.Tensor], width: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The largest and smallest mark among the copies of each piece."""
-        slots = torch.full((len(self.census.copied_weights), 2, width), -math.inf, dtype=torch.float64, device=CPU)
+        slots = torch.full(
+            (len(self.global_layout.copied_weights), 2, width), -math.inf, dtype=torch.float64, device=CPU
+        )
         for index, mark in marks.items():
-            if (copied := self.census.standings[index].copied) is not None:
+            if (copied := self.global_layout.placements[index].copied) is not None:
                 slots[copied] = torch.maximum(slots[copied], torch.stack([mark, -mark]))
         if slots.numel():
             self.control.maximum_of(_TOPIC, slots)
         return slots[:, 0], -slots[:, 1]
 
     def _mismatch(self, copied: int, marks: dict[int, torch.Tensor], what: str, remedy: str) -> LayoutError:
-        own = [mark[:3].tolist() for index, mark in marks.items() if self.census.standings[index].copied == copied]
+        own = [
+            mark[:3].tolist() for index, mark in marks.items() if self.global_layout.placements[index].copied == copied
+        ]
         gathered = zip(self.control.ranks, self.control.gather(_TOPIC, own or None), strict=True)
         (first, reference), *others = [(rank, mark) for rank, found in gathered for mark in found or ()]
         second = max(others, key=lambda other: math.dist(other[1], reference))[0]
-        name = self.census.names[self.census.copied_weights[copied]]
+        name = self.global_layout.names[self.global_layout.copied_weights[copied]]
         return LayoutError(
             f"'{name}' has different {what} on ranks {first} and {second}, which were taken to hold copies. "
             + remedy.format(name=name)

@@ -10,17 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from truestep._engines import c10d, dtensor, find_engines
+from truestep._comm import c10d
+from truestep._comm.c10d import CPU, Group, Ranks
+from truestep._comm.control import Control, control_of
+from truestep._engines import Pipeline, find_engines
 from truestep._engines.base import Dtypes
-from truestep._engines.c10d import CPU, Group, Ranks
-from truestep._engines.control import Control, control_of
-from truestep._engines.pipeline import Pipeline
 from truestep._errors import LayoutError
 from truestep._layout.copies import Copies
-from truestep._layout.doubts import Doubts, check_declarations
+from truestep._layout.declarations import DeclarationChecks, check_declarations
 from truestep._layout.explain import explain
-from truestep._layout.survey import Survey, exchange
+from truestep._layout.local_layout import LocalLayout, exchange
 from truestep._layout.sync import Mode, Routes, Sync
+from truestep._torch import dtensor
 
 _TOPIC = "building a Layout"
 
@@ -60,52 +61,52 @@ class Layout:
         partial: Mapping[str, Group] | None = None,
     ) -> None:
         self._control = control_of(c10d.world_ranks() if group is None else c10d.ranks_of(group))
-        survey = self._survey = Survey(self._control.ranks)
-        with self._control.together(_TOPIC, LayoutError):
+        local_layout = self._local = LocalLayout(self._control.ranks)
+        with self._control.raise_on_all(_TOPIC, LayoutError):
             self._modules = modules_of(model)
             if isinstance(model, Pipeline):
                 if stages is not None and c10d.ranks_of(stages, "stages") != c10d.ranks_of(model._group):
                     raise LayoutError("stages= is not the Pipeline's group. Leave it out: a Pipeline implies it.")
-                stages, survey.last = model._group, model._last_rank
+                stages, local_layout.last = model._group, model._last_rank
             if stages is not None:
-                survey.stages = survey.ranks(stages, "stages")
-            survey.read_modules(self._modules, _owners(model, len(self._modules), survey.stages))
+                local_layout.stages = local_layout.ranks(stages, "stages")
+            local_layout.read_modules(self._modules, _owners(model, len(self._modules), local_layout.stages))
             if data is not None:
-                survey.data = survey.ranks(data, "data")
-            survey.declare("sharded", sharded)
-            survey.declare("partial", partial)
-            survey.tie(tied)
+                local_layout.data = local_layout.ranks(data, "data")
+            local_layout.declare("sharded", sharded)
+            local_layout.declare("partial", partial)
+            local_layout.tie(tied)
             if group is not None:
-                survey.ranks(group, "group")
+                local_layout.ranks(group, "group")
         checksum = model._checksum() if isinstance(model, Pipeline) else 0
         if sum(self._control.maximum(_TOPIC, [checksum, -checksum])):
             raise LayoutError(
                 "The ranks' Pipelines differ, so they would wait for each other. Give each the same schedule, the "
                 "same number of stages and the same dynamic_shapes."
             )
-        self._copies = count_copies(survey, self._control)
-        self._census = self._copies.census
-        with self._control.together(_TOPIC, LayoutError):
-            check_declarations(survey, self._census)
-        self._doubts = Doubts(survey, self._copies)
-        self._index = {id(holding.param): index for index, holding in enumerate(survey.holdings)}
-        self._routes = Routes(survey, self._census)
+        self._copies = count_copies(local_layout, self._control)
+        self._global = self._copies.global_layout
+        with self._control.raise_on_all(_TOPIC, LayoutError):
+            check_declarations(local_layout, self._global)
+        self._declarations = DeclarationChecks(local_layout, self._copies)
+        self._index = {id(local_param.param): index for index, local_param in enumerate(local_layout.local_params)}
+        self._routes = Routes(local_layout, self._global)
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
-        self._make_groups([self._census.data, *self._routes.partial, *self._routes.tied])
+        self._make_groups([self._global.data, *self._routes.partial, *self._routes.tied])
         # The gradients that sync_grads() last summed, each with its version then.
         self._synced: list[tuple[weakref.ref[torch.Tensor], int]] = []
 
     def explain(self) -> str:
         """A table of this rank's parameters: what was concluded about each, and from what. Not a collective."""
-        return explain(self._control.rank, self._survey, self._census)
+        return explain(self._control.rank, self._local, self._global)
 
     def sync_grads(self) -> None:
         """Sum tied and partial gradients. Every rank calls this once, after its last backward. `Step` does so too."""
-        holdings = self._survey.holdings
-        indices = [i for i, h in enumerate(holdings) if (h.partial or h.tie is not None) and h.param.requires_grad]
-        params = [holdings[index].param for index in indices]
-        wholes = [self._census.standings[index].whole for index in indices]
-        used = torch.zeros(self._census.wholes + 1, dtype=torch.uint8, device=CPU)
+        local_params = self._local.local_params
+        indices = [i for i, h in enumerate(local_params) if (h.partial or h.tie is not None) and h.param.requires_grad]
+        params = [local_params[index].param for index in indices]
+        wholes = [self._global.placements[index].whole for index in indices]
+        used = torch.zeros(self._global.wholes + 1, dtype=torch.uint8, device=CPU)
         used[[whole for whole, param in zip(wholes, params, strict=True) if param.grad is not None]] = 1
         used[-1] = self._already_synced()
         if self._control.maximum_of("summing tied and partial gradients", used)[-1]:
@@ -133,7 +134,7 @@ class Layout:
         value = dtensor.whole(value.detach())
         inexact = value.is_floating_point() or value.is_complex()
         result_dtype = torch.promote_types(value.dtype, torch.float32) if inexact else torch.int64
-        if (group := self._groups.get(self._census.data)) is None:
+        if (group := self._groups.get(self._global.data)) is None:
             return value.to(result_dtype, copy=True)
         # One dtype on the wire, whatever each rank passed: an empty share's count is often a plain 0.
         total = value.to(c10d.carrier(group, self._copies.device), torch.float64, copy=True).contiguous()
@@ -144,12 +145,12 @@ class Layout:
     def _require_model(self, model: object) -> None:
         """Raise unless this layout was built from `model` as it is now."""
         modules = modules_of(model)
-        for engine in self._survey.engines:
-            engine.rest()
+        for engine in self._local.engines:
+            engine.reshard()
         params = {id(param) for module in modules for param in module.parameters()}
         engines = sum(len(find_engines(module)) for module in modules)
-        staged = not isinstance(model, Pipeline) or self._census.stages == model._group.size()
-        if params != self._index.keys() or engines != len(self._survey.engines) or not staged:
+        staged = not isinstance(model, Pipeline) or self._global.stages == model._group.size()
+        if params != self._index.keys() or engines != len(self._local.engines) or not staged:
             raise LayoutError(
                 "The layout was built from another model, or from this one before it was wrapped. Pass Layout the "
                 "same model, list or Pipeline that Step gets."
@@ -157,31 +158,31 @@ class Layout:
 
     def _make_groups(self, wanted: Iterable[Ranks]) -> None:
         distinct = {id(ranks): ranks for ranks in wanted}.values()
-        self._groups |= self._control.groups_for(distinct, self._survey.groups)
+        self._groups |= self._control.groups_for(distinct, self._local.groups)
 
     def _sync(self, indices: Sequence[int], dtypes: Dtypes, mode: Mode) -> Sync:
-        return Sync(self._survey, self._census, self._routes, self._doubts, self._groups, indices, dtypes, mode)
+        return Sync(self._local, self._global, self._routes, self._declarations, self._groups, indices, dtypes, mode)
 
     def _copied_weights(self) -> tuple[tuple[int, ...], list[torch.Tensor]]:
         """The trained parameters that have copies. Their summed gradients are equal even if they have drifted apart."""
-        indices = tuple(i for i in sorted(self._copies.trained) if self._census.standings[i].copied is not None)
-        return indices, [dtensor.local(self._survey.holdings[index].param).detach() for index in indices]
+        indices = tuple(i for i in sorted(self._copies.trained) if self._global.placements[i].copied is not None)
+        return indices, [dtensor.local(self._local.local_params[index].param).detach() for index in indices]
 
     def _already_synced(self) -> bool:
         return any((grad := reference()) is not None and grad._version == then for reference, then in self._synced)
 
     def _advice(self) -> str:
-        declared = any(holding.partial or holding.tie is not None for holding in self._survey.holdings)
+        declared = any(local_param.partial or local_param.tie is not None for local_param in self._local.local_params)
         return "If it is tied or partial, call layout.sync_grads() after the last backward. " if declared else ""
 
 
-def count_copies(survey: Survey, control: Control) -> Copies:
-    census, device = exchange(survey, control)
+def count_copies(local_layout: LocalLayout, control: Control) -> Copies:
+    global_layout, device = exchange(local_layout, control)
     if control.size == 1:
-        return Copies(census, control, None, device)
-    survey.offer([c10d.world()])
-    group = control.groups_for([control.ranks], survey.groups)[control.ranks]
-    return Copies(census, control, group, c10d.carrier(group, device))
+        return Copies(global_layout, control, None, device)
+    local_layout.offer([c10d.world()])
+    group = control.groups_for([control.ranks], local_layout.groups)[control.ranks]
+    return Copies(global_layout, control, group, c10d.carrier(group, device))
 
 
 def modules_of(model: object) -> list[nn.Module]:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from truestep._engines import c10d, dtensor, grad_hooks, wire
+from truestep._comm import c10d, wire
 from truestep._engines.base import Dtypes
 from truestep._layout.reused import Reused
+from truestep._torch import dtensor, grad_hooks
 
 _BUCKET_BYTES = 25 * 2**20
 # How many later buckets leave before the second half of a bucket's sum, which has to wait for the first.
@@ -32,7 +33,7 @@ class Reducer:
         self.group = group
         self.unused: set[int] = set()
         # Set when a gradient grew after its bucket had left, as a weight shared by reentrant checkpoints does.
-        self.left_early = False
+        self.sent_too_soon = False
         self._params, self._sparse, self._dtypes = params, sparse, dtypes
         self._buckets = [_Bucket(members, group, dtypes) for members in _fill_buckets(params, dtypes)]
         self._bucket_of = {id(param): index for index, bucket in enumerate(self._buckets) for param in bucket.params}
@@ -40,7 +41,7 @@ class Reducer:
         self._lock = threading.Lock()
 
     def reset(self) -> None:
-        self.unused, self.left_early, self._started, self._advanced = set(), False, 0, 0
+        self.unused, self.sent_too_soon, self._started, self._advanced = set(), False, 0, 0
         for bucket in self._buckets:
             bucket.release()
 
@@ -83,7 +84,7 @@ class Reducer:
     def start(self) -> None:
         """Start the buckets that are still waiting."""
         early = self._buckets[: self._started]
-        self.left_early = any(param.grad is not None for bucket in early for param in bucket.params)
+        self.sent_too_soon = any(param.grad is not None for bucket in early for param in bucket.params)
         self._proceed(lambda _: True, may_wait=True)
         for bucket in self._buckets:
             bucket.advance()

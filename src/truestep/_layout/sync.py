@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 
 from truestep import _kernels
-from truestep._engines import c10d, dtensor
+from truestep._comm import c10d
+from truestep._comm.c10d import Ranks
 from truestep._engines.base import Dtypes, Reduction
-from truestep._engines.c10d import Ranks
-from truestep._layout.census import Census
-from truestep._layout.doubts import Doubts
+from truestep._layout.declarations import DeclarationChecks
+from truestep._layout.global_layout import GlobalLayout
+from truestep._layout.local_layout import LocalLayout, LocalParam
 from truestep._layout.reducer import Reducer
-from truestep._layout.survey import Holding, Survey
+from truestep._torch import dtensor
 
 # driven: a step runs the backward. sum and mean: the user did, and asks for the sum or the mean over the data ranks.
 # declared: the user also reduces over the data ranks.
@@ -26,19 +27,23 @@ Mode = Literal["driven", "sum", "mean", "declared"]
 class Routes:
     """For each of this rank's parameters, the ranks whose gradients add up to its own."""
 
-    def __init__(self, survey: Survey, census: Census) -> None:
-        data, line = frozenset(census.data), frozenset(survey.stages)
+    def __init__(self, local_layout: LocalLayout, global_layout: GlobalLayout) -> None:
+        data, line = frozenset(global_layout.data), frozenset(local_layout.stages)
         known: dict[int, tuple[Ranks, Ranks]] = {}
-        for holders in (standing.holders for standing in census.standings):
+        for holders in (placement.holders for placement in global_layout.placements):
             if id(holders) not in known:
                 known[id(holders)] = (
                     tuple(sorted(data.intersection(holders))),
                     tuple(sorted(line.intersection(holders))),
                 )
-        pairs = list(zip(survey.holdings, census.standings, strict=True))
-        self.data = [known[id(standing.holders)][0] for _, standing in pairs]
-        self.partial = [tuple(sorted(holding.partial[1])) if holding.partial else () for holding, _ in pairs]
-        self.tied = [() if holding.tie is None else known[id(standing.holders)][1] for holding, standing in pairs]
+        pairs = list(zip(local_layout.local_params, global_layout.placements, strict=True))
+        self.data = [known[id(placement.holders)][0] for _, placement in pairs]
+        self.partial = [
+            tuple(sorted(local_param.partial[1])) if local_param.partial else () for local_param, _ in pairs
+        ]
+        self.tied = [
+            () if local_param.tie is None else known[id(placement.holders)][1] for local_param, placement in pairs
+        ]
 
 
 class Sync:
@@ -46,10 +51,10 @@ class Sync:
 
     def __init__(
         self,
-        survey: Survey,
-        census: Census,
+        local_layout: LocalLayout,
+        global_layout: GlobalLayout,
         routes: Routes,
-        doubts: Doubts,
+        declarations: DeclarationChecks,
         groups: Mapping[Ranks, dist.ProcessGroup],
         indices: Sequence[int],
         dtypes: Dtypes,
@@ -57,28 +62,28 @@ class Sync:
     ) -> None:
         self.factors: list[float] = []
         self._mode = mode
-        self._holdings = [survey.holdings[index] for index in indices]
-        self._doubts = doubts
+        self._local_params = [local_layout.local_params[index] for index in indices]
+        self._declarations = declarations
         # Each DTensor, with the dimensions of its mesh that the sums below cover.
-        self._placed: list[tuple[Holding, list[dist.ProcessGroup]]] = []
+        self._placed: list[tuple[LocalParam, list[dist.ProcessGroup]]] = []
         self._ties: dict[int, list[tuple[torch.Tensor, float]]] = defaultdict(list)
-        rounds: list[dict[tuple[Ranks, object], list[Holding]]] = [defaultdict(list) for _ in range(3)]
+        rounds: list[dict[tuple[Ranks, object], list[LocalParam]]] = [defaultdict(list) for _ in range(3)]
         plans: dict[object, tuple[float, Ranks, Ranks]] = {}
-        for index, holding in zip(indices, self._holdings, strict=True):
-            done = _wrapper_reduction(holding, dtypes, mode)
-            key = id(done.ranks), done.divisor, done.chosen, id(routes.data[index]), holding.partial
+        for index, local_param in zip(indices, self._local_params, strict=True):
+            done = _wrapper_reduction(local_param, dtypes, mode)
+            key = id(done.ranks), done.divisor, done.chosen, id(routes.data[index]), local_param.partial
             if key not in plans:
-                plans[key] = _plan(done, census.data, routes.data[index], routes.partial[index], mode)
+                plans[key] = _plan(done, global_layout.data, routes.data[index], routes.partial[index], mode)
             factor, over_data, over_partial = plans[key]
-            if holding.spread is not None:
-                self._placed.append((holding, _covered(holding.param, over_data, over_partial)))
-            rounds[0][over_data, _is_settled_late(holding)].append(holding)
-            rounds[1][over_partial, False].append(holding)
-            if holding.tie is not None:
-                if holding.tie not in self._ties:
-                    rounds[2][routes.tied[index], holding.tie].append(holding)
-                self._ties[holding.tie].append((holding.param, factor))
-            self.factors.append(factor if holding.tie is None else 1.0)
+            if local_param.spread is not None:
+                self._placed.append((local_param, _covered(local_param.param, over_data, over_partial)))
+            rounds[0][over_data, _is_settled_late(local_param)].append(local_param)
+            rounds[1][over_partial, False].append(local_param)
+            if local_param.tie is not None:
+                if local_param.tie not in self._ties:
+                    rounds[2][routes.tied[index], local_param.tie].append(local_param)
+                self._ties[local_param.tie].append((local_param.param, factor))
+            self.factors.append(factor if local_param.tie is None else 1.0)
         # Sorted, so that ranks start their groups in one order whatever the order of their parameters.
         self._rounds = [
             {key: _reducer(found[key], groups[key[0]], dtypes, dense=last) for key in sorted(found) if len(key[0]) > 1}
@@ -90,8 +95,8 @@ class Sync:
         self.early: Reducer | None = max(plain, key=lambda reducer: reducer.group.size(), default=None)
 
     @property
-    def left_early(self) -> bool:
-        return self.early is not None and self.early.left_early
+    def sent_too_soon(self) -> bool:
+        return self.early is not None and self.early.sent_too_soon
 
     def unused(self) -> set[int]:
         return {param for reducer in self._reducers for param in reducer.unused}
@@ -109,12 +114,12 @@ class Sync:
         if self.early is not None:
             self.early.start()
         if self._mode != "driven":
-            self._doubts.start(driven=False)
-        if self._doubts.watching:
+            self._declarations.start(driven=False)
+        if self._declarations.watching:
             undeclared = [(h, group) for h, groups in self._placed for group in groups if _is_unaccounted(h)]
-            self._doubts.check_not_summed(undeclared)
-        for holding, groups in self._placed:
-            dtensor.leave_to_sum(holding.param, groups)
+            self._declarations.check_not_summed(undeclared)
+        for local_param, groups in self._placed:
+            dtensor.leave_to_sum(local_param.param, groups)
         self._run(self._rounds[0])
         self._run(self._rounds[1])
         for members in self._ties.values():
@@ -132,14 +137,14 @@ class Sync:
             reducer.finish()
 
 
-def _is_settled_late(holding: Holding) -> bool:
+def _is_settled_late(local_param: LocalParam) -> bool:
     """Gradients of DTensors and of FSDP's parameters are final only after the backward, and so cannot overlap it."""
-    wrapping = holding.wrapping
-    return holding.spread is not None or (wrapping is not None and wrapping.engine.communicates_in_backward)
+    wrapping = local_param.wrapping
+    return local_param.spread is not None or (wrapping is not None and wrapping.engine.communicates_in_backward)
 
 
-def _is_unaccounted(holding: Holding) -> bool:
-    return not holding.partial and (holding.wrapping is None or holding.wrapping.ignored)
+def _is_unaccounted(local_param: LocalParam) -> bool:
+    return not local_param.partial and (local_param.wrapping is None or local_param.wrapping.ignored)
 
 
 def _covered(param: torch.Tensor, *sums: Ranks) -> list[dist.ProcessGroup]:
@@ -147,15 +152,15 @@ def _covered(param: torch.Tensor, *sums: Ranks) -> list[dist.ProcessGroup]:
     return [group for group in groups if any(set(ranks).issuperset(c10d.ranks_of(group)) for ranks in sums)]
 
 
-def wrapper_reductions(holdings: Sequence[Holding], dtypes: Dtypes, mode: Mode) -> list[Reduction]:
+def wrapper_reductions(local_params: Sequence[LocalParam], dtypes: Dtypes, mode: Mode) -> list[Reduction]:
     """All that a `Sync` takes from the wrappers' settings."""
-    return [_wrapper_reduction(holding, dtypes, mode) for holding in holdings]
+    return [_wrapper_reduction(local_param, dtypes, mode) for local_param in local_params]
 
 
-def _wrapper_reduction(holding: Holding, dtypes: Dtypes, mode: Mode) -> Reduction:
-    if holding.wrapping is None or holding.wrapping.ignored or mode == "declared":
+def _wrapper_reduction(local_param: LocalParam, dtypes: Dtypes, mode: Mode) -> Reduction:
+    if local_param.wrapping is None or local_param.wrapping.ignored or mode == "declared":
         return Reduction()
-    return holding.wrapping.engine.reduction(holding.param, dtypes, driven=mode == "driven")
+    return local_param.wrapping.engine.reduction(local_param.param, dtypes, driven=mode == "driven")
 
 
 def _plan(
@@ -188,9 +193,11 @@ def _plan(
     )
 
 
-def _reducer(holdings: list[Holding], group: dist.ProcessGroup, dtypes: Dtypes, *, dense: bool) -> Reducer:
-    sparse = [holding.param for holding in holdings if holding.sparse and not dense]
-    return Reducer([holding.param for holding in holdings if dense or not holding.sparse], sparse, group, dtypes)
+def _reducer(local_params: list[LocalParam], group: dist.ProcessGroup, dtypes: Dtypes, *, dense: bool) -> Reducer:
+    sparse = [local_param.param for local_param in local_params if local_param.sparse and not dense]
+    return Reducer(
+        [local_param.param for local_param in local_params if dense or not local_param.sparse], sparse, group, dtypes
+    )
 
 
 def _fold(members: list[tuple[torch.Tensor, float]]) -> None:

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from truestep import _kernels
-from truestep._engines import c10d, dtensor
-from truestep._engines.units import Units, is_flattened, local_weight, units_of
+from truestep._comm import c10d
+from truestep._engines import is_flattened
 from truestep._errors import LayoutError
 from truestep._layout.layout import Layout
 from truestep._norm.sums import LocalGradients, Sums
+from truestep._norm.units import OutputUnits, local_weight, units_of
 from truestep._norm.unitwise import cap_units_
+from truestep._torch import dtensor
 
 _TOPIC = "setting up a clipping policy"
 
@@ -22,45 +24,48 @@ class Weights:
     """The whole model's weights. Every method is a collective, for use when a Step is built."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._holdings = layout, layout._survey.holdings
+        self._layout, self._local_params = layout, layout._local.local_params
 
     def matching(self, pattern: str) -> list[str]:
         """The names of the weights that match under any of their names, on any rank."""
-        census = self._layout._census
-        found = torch.zeros(len(census.names), dtype=torch.uint8, device=c10d.CPU)
-        found[[s.weight for h, s in zip(self._holdings, census.standings, strict=True) if h.matches(pattern)]] = 1
+        global_layout = self._layout._global
+        found = torch.zeros(len(global_layout.names), dtype=torch.uint8, device=c10d.CPU)
+        found[
+            [s.weight for h, s in zip(self._local_params, global_layout.placements, strict=True) if h.matches(pattern)]
+        ] = 1
         marks = self._layout._control.maximum_of(_TOPIC, found).tolist()
         if not any(marks):
             raise LayoutError(
                 f"'{pattern}' in clip= matches no parameter on any rank. Patterns match the names of the unwrapped "
-                f"model, such as {', '.join(map(repr, census.names[:3]))}."
+                f"model, such as {', '.join(map(repr, global_layout.names[:3]))}."
             )
-        return [name for name, mark in zip(census.names, marks, strict=True) if mark]
+        return [name for name, mark in zip(global_layout.names, marks, strict=True) if mark]
 
     def require_apart(self, policy: str) -> None:
         """Raise unless each parameter here is one of the unwrapped model's."""
-        with self._layout._control.together(_TOPIC, LayoutError):
-            if any(is_flattened(holding.param) for holding in self._holdings):
+        with self._layout._control.raise_on_all(_TOPIC, LayoutError):
+            if any(is_flattened(local_param.param) for local_param in self._local_params):
                 raise LayoutError(
                     f"{policy} treats parameters apart, but FSDP1 has merged them. Pass use_orig_params=True."
                 )
 
-    def units(self, cut_along: Mapping[str, int | None]) -> list[Units]:
+    def units(self, cut_along: Mapping[str, int | None]) -> list[OutputUnits]:
         """Where the output units of each of this rank's parameters lie."""
         found, groups = [], {}
-        with self._layout._control.together(_TOPIC, LayoutError):
-            for index, holding in enumerate(self._holdings):
-                found.append(units_of(holding.param, dtensor.local(holding.param), holding.wrapping))
-                if holding.sharded is None:
+        with self._layout._control.raise_on_all(_TOPIC, LayoutError):
+            for index, local_param in enumerate(self._local_params):
+                found.append(units_of(local_param.param, dtensor.local(local_param.param), local_param.wrapping))
+                if local_param.sharded is None:
                     continue
-                dims = [dim for pattern, dim in cut_along.items() if holding.matches(pattern)]
+                dims = [dim for pattern, dim in cut_along.items() if local_param.matches(pattern)]
                 if not dims:
                     raise LayoutError(
-                        f"AGC cannot tell how '{holding.names[0]}' is cut. Pass AGC(cut_along="
-                        f"{{'{holding.sharded[0]}': dim}}), with None for dim if each rank holds tensors of its own."
+                        f"AGC cannot tell how '{local_param.names[0]}' is cut. Pass AGC(cut_along="
+                        f"{{'{local_param.sharded[0]}': dim}}), with None for dim if each rank holds tensors of its "
+                        "own."
                     )
-                if dims[0] is not None and (holding.param.ndim < 2 or dims[0] % holding.param.ndim):
-                    groups[index] = tuple(sorted(holding.sharded[1]))
+                if dims[0] is not None and (local_param.param.ndim < 2 or dims[0] % local_param.param.ndim):
+                    groups[index] = tuple(sorted(local_param.sharded[1]))
         self._layout._make_groups(groups.values())
         for index, ranks in groups.items():
             if len(ranks) > 1:
@@ -88,8 +93,8 @@ class Gradients:
 
     def multiply_each(self, factors: Mapping[str, float]) -> None:
         """By name; 1 for those left out."""
-        census, local = self._layout._census, self._local
-        names = [census.names[census.standings[index].weight] for index in local.indices]
+        global_layout, local = self._layout._global, self._local
+        names = [global_layout.names[global_layout.placements[index].weight] for index in local.indices]
         local.factors = [own * factors.get(name, 1.0) for own, name in zip(local.factors, names, strict=True)]
         self.clipped_norm = math.hypot(*(norm * factors.get(name, 1.0) for name, norm in self.norms().items()))
 
@@ -108,13 +113,15 @@ class Gradients:
         self._measure_again()
 
     @torch.no_grad()
-    def cap_units(self, units: Sequence[Units], ratio: float, floor: float) -> None:
+    def cap_units(self, units: Sequence[OutputUnits], ratio: float, floor: float) -> None:
         """`units` is what `Weights.units` returned."""
-        local, census, holdings = self._local, self._layout._census, self._layout._survey.holdings
+        local, global_layout, local_params = self._local, self._layout._global, self._layout._local.local_params
         found = dict(zip(local.indices, zip(local.tensors, local.factors, strict=True), strict=True))
         # FSDP1 leaves a parameter without a gradient on the ranks that hold none of it. They still join its sums.
-        indices = [index for index, standing in enumerate(census.standings) if self._sums.reached[standing.whole]]
-        weights = [local_weight(holdings[index].param, holdings[index].wrapping) for index in indices]
+        indices = [
+            index for index, placement in enumerate(global_layout.placements) if self._sums.reached[placement.whole]
+        ]
+        weights = [local_weight(local_params[index].param, local_params[index].wrapping) for index in indices]
         pairs = [found.get(index, (weight.new_empty(0), 1.0)) for index, weight in zip(indices, weights, strict=True)]
         grads, factors = [grad for grad, _ in pairs], [factor for _, factor in pairs]
         cap_units_(grads, factors, weights, [units[index] for index in indices], ratio, floor)
@@ -123,5 +130,5 @@ class Gradients:
     def _measure_again(self) -> None:
         copies, local = self._layout._copies, self._local
         local.factors = [1.0] * len(local.factors)
-        total = copies.shares(local.indices).matrix[:1] @ _kernels.squares(local.tensors, copies.device)
+        total = copies.norm_weights(local.indices).matrix[:1] @ _kernels.squares(local.tensors, copies.device)
         self.clipped_norm = math.sqrt(copies.add_up(total).item())

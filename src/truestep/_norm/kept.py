@@ -5,40 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from torch import nn
 
-from truestep._engines import deepspeed, dtensor
-from truestep._engines.c10d import CPU
-from truestep._engines.stepper import Stepper, steppers
+from truestep._comm.c10d import CPU
+from truestep._engines import optimizer_engines_in
+from truestep._engines.base import OptimizerEngine
 from truestep._layout.layout import Layout
 from truestep._norm.measure import Measured, checked_order
 from truestep._norm.scope import Parameters, resolve
-from truestep._norm.sums import LocalGradients, Sums, Wanted, local_sums
+from truestep._norm.sums import LocalGradients, NormOptions, Sums, local_sums
+from truestep._torch import dtensor
 
 
 def applies(parameters: Parameters) -> bool:
-    return deepspeed.is_loaded() and any(map(deepspeed.is_engine, _modules(parameters)))
+    return _engines(parameters) is not None
 
 
-def _modules(parameters: Parameters) -> list[nn.Module]:
+def _engines(parameters: Parameters) -> list[OptimizerEngine] | None:
     """Without using up an iterator."""
-    given = parameters if isinstance(parameters, list | tuple) else [parameters]
-    return [inner for module in given if isinstance(module, nn.Module) for inner in module.modules()]
-
-
-def _engines(parameters: Parameters) -> list[Stepper]:
-    return steppers(deepspeed.find(_modules(parameters)))
+    return optimizer_engines_in(parameters if isinstance(parameters, list | tuple) else [parameters])
 
 
 def sums_of(
-    parameters: Parameters, layout: Layout | None, wanted: Callable[[], Wanted]
+    parameters: Parameters, layout: Layout | None, wanted: Callable[[], NormOptions]
 ) -> tuple[Sums, list[torch.Tensor], LocalGradients]:
     """Unscaled. An error in `wanted`, or of an engine's, is raised on every rank."""
     kept: dict[int, tuple[torch.Tensor | None, float]] = {}
-    error, want = None, Wanted()
+    error, want = None, NormOptions()
     try:
         want = wanted()
-        for engine in _engines(parameters):
+        for engine in _engines(parameters) or ():
             factor, grads = 1 / engine.own_loop_scale(), engine.gradients()
             kept |= {key: (grads.get(key), factor) for key in map(id, engine.trained())}
     except Exception as caught:
@@ -61,9 +56,9 @@ def sums_of(
 def measure(
     parameters: Parameters, norm_type: float, layout: Layout | None, validate: Callable[[], object]
 ) -> Measured:
-    def wanted() -> Wanted:
+    def wanted() -> NormOptions:
         validate()
-        return Wanted(norm_type=checked_order(norm_type))
+        return NormOptions(norm_type=checked_order(norm_type))
 
     sums, params, found = sums_of(parameters, layout, wanted)
     # Autograd may give two parameters one gradient, which a clip must multiply once.
@@ -75,5 +70,5 @@ def measure(
 
 
 def forgo_clipping(parameters: Parameters) -> None:
-    for engine in _engines(parameters) if applies(parameters) else ():
+    for engine in _engines(parameters) or ():
         engine.forgo_clipping()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from truestep import _kernels
-from truestep._engines import deepspeed, dtensor
-from truestep._engines.c10d import CPU
+from truestep._comm.c10d import CPU
+from truestep._engines import refuse_kept_elsewhere
 from truestep._errors import StepError
 from truestep._layout.copies import Copies
 from truestep._layout.layout import Layout
@@ -25,6 +25,7 @@ from truestep._norm.scope import (
     world_control,
     world_size,
 )
+from truestep._torch import dtensor
 
 _TOPIC = "taking the gradient norm"
 # On an accelerator, so many calls wait for the device while some copies have had only zero gradients.
@@ -69,7 +70,7 @@ def measure(
         validate()
         require_layout(layout)
         given = listed(parameters)
-        deepspeed.refuse_bare(given.params)
+        refuse_kept_elsewhere(given.params)
         if layout is not None:
             indices = indices_in(layout, given.params)
     except Exception as caught:
@@ -117,7 +118,7 @@ class _Call:
         if len(self._grads) < len(found):
             indices = tuple(index for index, grad in zip(indices, found, strict=True) if grad is not None)
         self._indices = indices
-        matrix = copies.shares(indices).matrix
+        matrix = copies.norm_weights(indices).matrix
         parts = [matrix @ _kernels.squares(self._grads, copies.device), matrix.new_full((1,), flag)]
         parts.append(parts[-1].square())
         if p != 2:
@@ -148,14 +149,18 @@ class _Call:
             copies.check_gradients(self._indices, self._grads, advice())
         if error is not None:
             raise error
-        return Measured(norm, self._params, self._grads, copies.census.has_float64)
+        return Measured(norm, self._params, self._grads, copies.global_layout.has_float64)
 
 
 def rank_norms(
-    copies: Copies, grads: Sequence[torch.Tensor], shares: torch.Tensor, p: float, factors: torch.Tensor | float = 1.0
+    copies: Copies,
+    grads: Sequence[torch.Tensor],
+    norm_weights: torch.Tensor,
+    p: float,
+    factors: torch.Tensor | float = 1.0,
 ) -> torch.Tensor:
     """Zeros, but for this rank's part of the p-norm at its index. `combine` takes the sum of these over the ranks."""
-    norms = _kernels.norms(grads, p, copies.device) * factors * shares ** (1 / p)
+    norms = _kernels.norms(grads, p, copies.device) * factors * norm_weights ** (1 / p)
     slots = norms.new_zeros(copies.control.size)
     slots[copies.control.index] = combine(norms, p, empty=math.inf if p < 0 else 0.0)
     return slots

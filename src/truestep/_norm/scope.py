@@ -13,13 +13,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from truestep._engines import c10d, dtensor
-from truestep._engines.control import Control, control_of
-from truestep._engines.pipeline import Pipeline
+from truestep._comm import c10d
+from truestep._comm.control import Control, control_of
+from truestep._engines import Pipeline
 from truestep._errors import LayoutError
 from truestep._layout.copies import Copies
 from truestep._layout.layout import Layout, count_copies
-from truestep._layout.survey import Survey
+from truestep._layout.local_layout import LocalLayout
+from truestep._torch import dtensor
 
 Parameters: TypeAlias = "torch.Tensor | Iterable[torch.Tensor] | nn.Module | Iterable[nn.Module] | Pipeline"
 
@@ -85,20 +86,20 @@ class Memory:
 
     def infer(self, given: Listed, control: Control) -> Inferred:
         """A collective."""
-        survey = Survey(control.ranks)
-        with control.together("working out a layout", LayoutError):
+        local_layout = LocalLayout(control.ranks)
+        with control.raise_on_all("working out a layout", LayoutError):
             if given.modules:
-                survey.read_modules(given.modules, range(len(given.modules)))
+                local_layout.read_modules(given.modules, range(len(given.modules)))
             else:
-                survey.read_tensors(given.params)
-            position = {id(holding.param): index for index, holding in enumerate(survey.holdings)}
+                local_layout.read_tensors(given.params)
+            position = {id(local_param.param): index for index, local_param in enumerate(local_layout.local_params)}
             if given.modules:  # Reading the modules has put FSDP's sharded parameters back.
                 given.params[:] = listed(given.modules).params
             indices = tuple(position[id(param)] for param in given.params)
         first = next((v for v in map(dtensor.local, given.params) if v.layout == torch.strided), None)
         storage = None if first is None else StorageWeakRef(first.untyped_storage())
         serial = 1 if self.latest is None else self.latest.serial % 4093 + 1
-        self.latest = Inferred(serial, count_copies(survey, control), indices, storage)
+        self.latest = Inferred(serial, count_copies(local_layout, control), indices, storage)
         self.on_accelerator |= self.latest.copies.device.type != "cpu"
         if len(self.known) >= 16:
             del self.known[next(iter(self.known))]

@@ -11,7 +11,7 @@ from truestep._layout.layout import Layout
 from truestep._norm import kept
 from truestep._norm.measure import local_grads
 from truestep._norm.scope import Parameters, resolve
-from truestep._norm.sums import LocalGradients, Sums, Wanted, local_sums
+from truestep._norm.sums import LocalGradients, NormOptions, Sums, local_sums
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ def grad_stats(model: Parameters, *, layout: Layout | None = None) -> GradStats:
     ({'weight': 3.0, 'bias': 1.0}, 1, [])
     """
     if kept.applies(model):
-        return stats_of(kept.sums_of(model, layout, lambda: Wanted(zeros=True))[0])
+        return stats_of(kept.sums_of(model, layout, lambda: NormOptions(zeros=True))[0])
     copies, params, indices = resolve(model, layout, "taking gradient statistics")
     found = {index: grad for index, grad in zip(indices, local_grads(params), strict=True) if grad is not None}
     gradients = LocalGradients(tuple(found), list(found.values()), [1.0] * len(found), list(found))
-    wanted = Wanted(zeros=True)
+    wanted = NormOptions(zeros=True)
     sums = Sums(copies.add_up(local_sums(copies, gradients, wanted)).cpu(), copies, wanted)
     if copies.in_doubt(sums.total, sums.drift, sums.unchecked):
         copies.check_gradients(gradients.indices, gradients.tensors, layout._advice() if layout else "")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from truestep import _kernels
-from truestep._engines.c10d import CPU
+from truestep._comm.c10d import CPU
 from truestep._layout.copies import Copies
 from truestep._norm.measure import combine, rank_norms
 
@@ -25,36 +25,42 @@ class LocalGradients:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class NormOptions:
     """What to take beside the L2 norms. The same on every rank, as it sets the size of the collective."""
 
     zeros: bool = False
     norm_type: float = 2.0
 
 
-def local_sums(copies: Copies, gradients: LocalGradients, wanted: Wanted) -> torch.Tensor:
+def local_sums(copies: Copies, gradients: LocalGradients, wanted: NormOptions) -> torch.Tensor:
     """A float64 vector to be summed over the ranks, and then read by `Sums`."""
-    census, shares, tensors = copies.census, copies.shares(gradients.indices), gradients.tensors
+    global_layout, norm_weights, tensors = (
+        copies.global_layout,
+        copies.norm_weights(gradients.indices),
+        gradients.tensors,
+    )
     factors = _on_device(gradients.factors, copies)
     if wanted.zeros:
         squares, zeros = _kernels.squares_and_zeros(tensors, copies.device)
     else:
         squares = _kernels.squares(tensors, copies.device)
     squares = squares * factors.square()
-    reached, has_gradient = [0.0] * census.wholes, [0.0] * len(census.names)
-    for standing in map(census.standings.__getitem__, gradients.reached):
-        reached[standing.whole] = has_gradient[standing.weight] = 1.0
+    reached, has_gradient = [0.0] * global_layout.wholes, [0.0] * len(global_layout.names)
+    for placement in map(global_layout.placements.__getitem__, gradients.reached):
+        reached[placement.whole] = has_gradient[placement.weight] = 1.0
     parts = [
-        shares.matrix @ squares,
-        squares.new_zeros(len(census.names)).index_add_(0, shares.weights, squares * shares.matrix[0]),
+        norm_weights.matrix @ squares,
+        squares.new_zeros(len(global_layout.names)).index_add_(
+            0, norm_weights.weights, squares * norm_weights.matrix[0]
+        ),
         _on_device(reached + has_gradient, copies),
     ]
     if wanted.zeros:
         # Kept apart by whole, since the zeros that stand in for an unused parameter's gradient must not count.
-        wholes = _on_device([census.standings[index].whole for index in gradients.indices], copies).long()
-        parts.append(squares.new_zeros(census.wholes).index_add_(0, wholes, zeros * shares.matrix[0]))
+        wholes = _on_device([global_layout.placements[index].whole for index in gradients.indices], copies).long()
+        parts.append(squares.new_zeros(global_layout.wholes).index_add_(0, wholes, zeros * norm_weights.matrix[0]))
     if wanted.norm_type != 2:
-        parts.append(rank_norms(copies, tensors, shares.matrix[0], wanted.norm_type, factors))
+        parts.append(rank_norms(copies, tensors, norm_weights.matrix[0], wanted.norm_type, factors))
     return torch.cat(parts)
 
 
@@ -65,8 +71,8 @@ def _on_device(values: list[float], copies: Copies) -> torch.Tensor:
 class Sums:
     """The sum over the ranks of `local_sums`, on the host."""
 
-    def __init__(self, vector: torch.Tensor, copies: Copies, wanted: Wanted) -> None:
-        self.names, wholes = copies.census.names, copies.census.wholes
+    def __init__(self, vector: torch.Tensor, copies: Copies, wanted: NormOptions) -> None:
+        self.names, wholes = copies.global_layout.names, copies.global_layout.wholes
         sizes = [3, len(self.names), wholes, len(self.names), wholes * wanted.zeros]
         watched, self.squares, reached, self._has_gradient, zeros, by_rank = vector.split(
             [*sizes, len(vector) - sum(sizes)]

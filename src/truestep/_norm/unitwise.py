@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from truestep._engines import c10d
-from truestep._engines.units import Units
+from truestep._comm import c10d
+from truestep._norm.units import OutputUnits
 
 _CHUNK = 2**20
 
@@ -18,7 +18,7 @@ def cap_units_(
     grads: Sequence[torch.Tensor],
     factors: Sequence[float],
     weights: Sequence[torch.Tensor],
-    units: Sequence[Units],
+    units: Sequence[OutputUnits],
     ratio: float,
     floor: float,
 ) -> None:
@@ -45,7 +45,7 @@ def cap_units_(
         _multiply_(grad, torch.where(grad_norms > caps, caps / grad_norms, 1) * factor, own)
 
 
-def _rows(tensor: torch.Tensor, units: Units) -> list[tuple[int, torch.Tensor]]:
+def _rows(tensor: torch.Tensor, units: OutputUnits) -> list[tuple[int, torch.Tensor]]:
     """Views of a dense tensor whose dimension 0 counts units, each with the index of its first unit."""
     if not tensor.numel():
         return []
@@ -62,7 +62,7 @@ def _rows(tensor: torch.Tensor, units: Units) -> list[tuple[int, torch.Tensor]]:
     ]
 
 
-def _squares(tensor: torch.Tensor, units: Units) -> torch.Tensor:
+def _squares(tensor: torch.Tensor, units: OutputUnits) -> torch.Tensor:
     device = c10d.CPU if tensor.device.type == "mps" else tensor.device
     squares = torch.zeros(units.number, dtype=torch.float64, device=device)
     for first, rows in _rows(tensor.detach().to_dense(), units):
@@ -74,7 +74,7 @@ def _squares(tensor: torch.Tensor, units: Units) -> torch.Tensor:
     return squares
 
 
-def _multiply_(grad: torch.Tensor, factors: torch.Tensor, units: Units) -> None:
+def _multiply_(grad: torch.Tensor, factors: torch.Tensor, units: OutputUnits) -> None:
     factors = factors.to(torch.promote_types(grad.dtype, torch.float32).to_real()).to(grad.device)
     if grad.layout != torch.strided:
         grad.copy_(grad * factors.view(-1, *[1] * (grad.ndim - 1)))

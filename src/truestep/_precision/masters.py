@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from truestep._engines import dtensor, step_hooks, wire
-from truestep._precision import contract
+from truestep._comm import wire
+from truestep._precision import grad_dtypes
+from truestep._torch import dtensor, step_hooks
 
 logger = logging.getLogger("truestep")
 
@@ -59,7 +60,7 @@ class Masters:
         """None if the weight's dtype holds every value of its gradient's. Neither of bf16 and fp16 holds the other."""
         widest = param.dtype
         for asked in self._grad_dtypes if param.is_floating_point() else ():
-            widest = torch.promote_types(widest, contract.expected(param, asked) or torch.float32)
+            widest = torch.promote_types(widest, grad_dtypes.expected(param, asked) or torch.float32)
         return None if widest == param.dtype else wire.at_least_fp32(widest)
 
     def allocate(self) -> None:

@@ -12,10 +12,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from truestep._engines import c10d, gate, stand_ins
-from truestep._engines.control import Control
+from truestep._comm import c10d
+from truestep._comm.control import Control
 from truestep._errors import StepError, summary
-from truestep._recovery import memory
+from truestep._recovery import intercept, memory, stand_ins
 from truestep._recovery.watcher import Attempt, Watcher, forget
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ _guards: weakref.WeakKeyDictionary[Control, weakref.ref[Guard]] = weakref.WeakKe
 
 
 def guard_of(control: Control) -> Guard:
-    """The guard that all Steps on these ranks share. Its thread and the gate last as long as one of them keeps it."""
+    """The guard that all Steps on these ranks share. Its thread and the interception last while one of them keeps it."""
     guard = _guards[control]() if control in _guards else None
     if guard is None or not guard.is_alive():
         guard = Guard(control)
@@ -75,17 +75,17 @@ class Guard:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._ranks = frozenset(control.ranks)
-        self._routes: dict[str, gate.Route] = {}
+        self._routes: dict[str, intercept.Route] = {}
         self._users = 0
         # Where stand-ins are made. It need not be the current device, and on another one NCCL would connect anew.
         self.device = c10d.CPU
         self._watcher: Watcher | None = None
-        self.ledger = gate.Ledger(self._ranks, self._routes)
+        self.call_log = intercept.CallLog(self._ranks, self._routes)
         # A model on one rank of several needs no watcher, but its loss_fn may still communicate with the others.
-        self._gated = len(c10d.world_ranks()) > 1
-        if self._gated:
+        self._intercepting = len(c10d.world_ranks()) > 1
+        if self._intercepting:
             self._watcher = Watcher(control) if control.size > 1 else None
-            gate.install()
+            intercept.install()
             # This also runs at exit, before the interpreter would kill the thread in the middle of a call.
             self._stop = weakref.finalize(self, _stop, self._watcher)
 
@@ -98,15 +98,15 @@ class Guard:
 
     def release(self) -> None:
         self._users -= 1
-        if not self._users and self._gated:
+        if not self._users and self._intercepting:
             self._stop()
 
     def run(self, work: Callable[[], T], release: Callable[[], None]) -> Done[T] | Failure:
         """One attempt. If it fails anywhere, `release` is called on every rank to drop what the work has built up."""
         control, handling = self._control, sys.exc_info()[1]
         control.attempts += 1
-        self.ledger = gate.Ledger(self._ranks, self._routes)
-        attempt = Attempt(control.attempts, self.ledger)
+        self.call_log = intercept.CallLog(self._ranks, self._routes)
+        attempt = Attempt(control.attempts, self.call_log)
         with self._watched(attempt):
             outcome = self._work(attempt, work)
             if isinstance(outcome, Done) and not control.maximum(_VOTE, [False])[0]:
@@ -114,7 +114,7 @@ class Guard:
             voted = isinstance(outcome, Done)
             error = None if isinstance(outcome, Done) else outcome
             out_of_memory = error is not None and memory.is_out_of_memory(error, ignoring=handling)
-            held = stand_ins.hold_open_batches(attempt.ledger) if self._watcher is not None else []
+            held = stand_ins.hold_open_batches(attempt.call_log) if self._watcher is not None else []
             # Once frozen, a rank may fail on the zeros of a stand-in. That says nothing about the step.
             if attempt.stopped_frozen and not out_of_memory and isinstance(error, Exception):
                 error = None
@@ -132,22 +132,22 @@ class Guard:
             if self._watcher is not None:
                 self._watcher.watch(attempt)
                 stack.callback(self._watcher.watch, None)
-            if self._gated:  # The gate outlasts the work, as a hook's callback may still try to make a call.
-                stack.enter_context(gate.recording_in(attempt.ledger))
+            if self._intercepting:  # The log outlasts the work, as a hook's callback may still try to make a call.
+                stack.enter_context(intercept.recording_in(attempt.call_log))
             yield
 
     def _work(self, attempt: Attempt, work: Callable[[], T]) -> Done[T] | BaseException:
         self._control.in_attempt = True
         try:
             value = work()
-            attempt.ledger.check()
+            attempt.call_log.check()
             return Done(value)
         except BaseException as error:
-            attempt.stopped_frozen = attempt.ledger.frozen
+            attempt.stopped_frozen = attempt.call_log.frozen
             return error
         finally:
             self._control.in_attempt = False
-            attempt.stopped, attempt.ledger.thread = True, None
+            attempt.stopped, attempt.call_log.thread = True, None
 
     def _abandon(
         self,
@@ -166,7 +166,7 @@ class Guard:
         if self._watcher is None:
             release()
             memory.collect()
-            return Failure(error, [cause] if cause else [], attempt.ledger.reached_outside)
+            return Failure(error, [cause] if cause else [], attempt.call_log.reached_outside)
         try:
             if hopeless:
                 raise RuntimeError(f"gloo's own thread ran out of memory ({cause and cause.message})")
@@ -177,8 +177,8 @@ class Guard:
             self._catch_up(attempt)
             if not voted:
                 control.maximum(_VOTE, [True])
-            stand_ins.drain(attempt.ledger, attempt.groups)
-            told = control.gather("reporting a failed attempt", [cause, attempt.ledger.reached_outside])
+            stand_ins.drain(attempt.call_log, attempt.groups)
+            told = control.gather("reporting a failed attempt", [cause, attempt.call_log.reached_outside])
         except BaseException as trouble:
             reason = control.diagnose(trouble, control.store, f"Rank {control.rank} could not undo a failed attempt")
             self._watcher.give_up(attempt, reason, control.store)
@@ -191,19 +191,19 @@ class Guard:
 
     def _raise_alarm(self, attempt: Attempt, out_of_memory: bool) -> None:
         assert self._watcher is not None
-        alarm = {"rank": self._control.rank, "calls": len(attempt.ledger.calls), "out_of_memory": out_of_memory}
+        alarm = {"rank": self._control.rank, "calls": len(attempt.call_log.calls), "out_of_memory": out_of_memory}
         self._control.store.compare_set(attempt.key("alarm"), "", json.dumps(alarm))
         self._watcher.nudge()
 
     def _catch_up(self, attempt: Attempt) -> None:
         attempt.answered.wait()
-        if self._control.verdict is not None:
-            raise StepError(self._control.verdict)
-        ledger = attempt.ledger
-        calls = [*([ledger.owed] if ledger.owed else []), *attempt.stand_ins]
-        if calls and stand_ins.may_block(ledger):
+        if self._control.fatal_reason is not None:
+            raise StepError(self._control.fatal_reason)
+        call_log = attempt.call_log
+        calls = [*([call_log.owed] if call_log.owed else []), *attempt.stand_ins]
+        if calls and stand_ins.may_block(call_log):
             stand_ins.empty_cache()  # NCCL allocates when a group first makes a kind of call.
-        stand_ins.issue(stand_ins.close_open_batches(calls, ledger), ledger)
+        stand_ins.issue(stand_ins.close_open_batches(calls, call_log), call_log)
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[None]:
@@ -213,4 +213,4 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[None]:
 def _stop(watcher: Watcher | None) -> None:
     if watcher is not None:
         watcher.close()
-    gate.uninstall()
+    intercept.uninstall()

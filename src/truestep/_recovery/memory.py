@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from truestep._engines import dtensor
+from truestep._torch import dtensor
 
 _MESSAGES = re.compile(
     "can't allocate memory|DefaultCPUAllocator: not enough memory|bad_alloc|Cannot allocate memory"

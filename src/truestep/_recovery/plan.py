@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from truestep._engines.gate import POINT_TO_POINT, Call
+from truestep._recovery.intercept import POINT_TO_POINT, Call
 
 # A channel, and a call's position on it.
 Node = tuple[str, int]

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from truestep._engines import dtensor, module_buffers
+from truestep._torch import dtensor
+from truestep._torch.modules import module_buffers
 
 # Integer buffers of this many elements are quantised weights or masks, too large to copy at every step.
 _LARGE = 2**20

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from truestep._engines import c10d
-from truestep._engines.control import Control
-from truestep._engines.gate import POINT_TO_POINT, Call, Ledger
+from truestep._comm import c10d
+from truestep._comm.control import Control
 from truestep._errors import name_ranks, summary
 from truestep._recovery import plan
+from truestep._recovery.intercept import POINT_TO_POINT, Call, CallLog
 
 # Seconds that a rank runs on after another rank's error, so that the same error on both is raised as each one's own.
 _GRACE = 1.0
@@ -39,7 +39,7 @@ class Attempt:
     """What the main thread and the watcher share."""
 
     number: int
-    ledger: Ledger
+    call_log: CallLog
     started: float = field(default_factory=time.monotonic)
     # The main thread has left the attempt's work, and makes no more calls.
     stopped: bool = False
@@ -120,35 +120,35 @@ class Watcher:
     def _look(self, attempt: Attempt, probe: bool) -> None:
         control = self._control
         if attempt.answered.is_set():
-            if control.verdict is None:  # torch logs a stack trace for every call on a store that is gone.
-                self._check_verdict()
+            if control.fatal_reason is None:  # torch logs a stack trace for every call on a store that is gone.
+                self._check_fatal_reason()
         elif self._store.check([attempt.key("alarm")]):
             self._answer(attempt, json.loads(self._store.get(attempt.key("alarm"))))
         elif probe and not attempt.stopped:
             # NCCL may wait for a killed rank without ever noticing.
-            self._check_verdict()
+            self._check_fatal_reason()
             self._check_alive([control.ranks[(control.index + 1) % control.size]])
 
     def give_up(self, attempt: Attempt, reason: str, store: dist.Store | None = None) -> None:
         """Break every connection that this rank may be waiting on. Its peers then fail too, and do the same."""
-        attempt.ledger.freeze()
+        attempt.call_log.freeze()
         self._control.give_up(reason, store or self._store)
-        for group in list(attempt.ledger.groups.values()):
+        for group in list(attempt.call_log.groups.values()):
             for backend in c10d.backends(group).values():
                 c10d.sever(backend)
         attempt.answered.set()
 
     def _answer(self, attempt: Attempt, alarm: Mapping[str, Any]) -> None:
-        ledger, me, leader = attempt.ledger, self._control.rank, alarm["rank"]
+        call_log, me, leader = attempt.call_log, self._control.rank, alarm["rank"]
         deadline = time.monotonic() + (0 if alarm["out_of_memory"] else _GRACE)
-        while not attempt.stopped and len(ledger.calls) <= alarm["calls"] and time.monotonic() < deadline:
+        while not attempt.stopped and len(call_log.calls) <= alarm["calls"] and time.monotonic() < deadline:
             time.sleep(0.005)
-        calls = ledger.freeze()
-        self._put({attempt.key("counts", me): plan.count(calls, ledger.members)})
+        calls = call_log.freeze()
+        self._put({attempt.key("counts", me): plan.count(calls, call_log.members)})
         if me == leader:
             self._put({attempt.key("floors"): plan.floors(self._collect(attempt, "counts").values())})
         floors = self._await({leader: attempt.key("floors")})[leader]
-        members = {channel: _packed(ledger.members[channel]) for channel in {call.channel for call in calls}}
+        members = {channel: _packed(call_log.members[channel]) for channel in {call.channel for call in calls}}
         collectives = sorted({(call.group, call.channel) for call in calls if call.op not in POINT_TO_POINT})
         told = _Told(plan.tail(calls, floors), plan.sequence(calls, floors), members, collectives)
         self._put({attempt.key("tail", me): told})
@@ -188,16 +188,16 @@ class Watcher:
             pause, now = min(pause * 1.5, self._interval), time.monotonic()
             if now - probed > 10 * self._interval:
                 probed = now
-                self._check_verdict()
+                self._check_fatal_reason()
                 silent = [rank for rank, key in keys.items() if not self._store.check([key])]
                 self._check_alive(silent)
                 if silent and (self._closed or now - started > self._control.timeout.total_seconds()):
                     raise GivenUp(f"No answer from {name_ranks(silent)} in {now - started:.0f} s.")
         return dict(zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True))
 
-    def _check_verdict(self) -> None:
-        if (verdict := self._control.read_verdict(self._store)) is not None:
-            raise GivenUp(verdict)
+    def _check_fatal_reason(self) -> None:
+        if (fatal_reason := self._control.read_fatal_reason(self._store)) is not None:
+            raise GivenUp(fatal_reason)
 
     def _check_alive(self, ranks: Sequence[int]) -> None:
         if self._control.lost(ranks):

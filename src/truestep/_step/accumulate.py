@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import torch
 
-from truestep._norm.sums import Wanted
+from truestep._norm.sums import NormOptions
 from truestep._precision import divisor
-from truestep._step.attempts import Attempts
-from truestep._step.passes import Share
+from truestep._step.microbatches import Microbatches
 from truestep._step.preflight import Preflight
+from truestep._step.results import Metric
+from truestep._step.run import Attempts
 from truestep._step.runner import Runner
 from truestep._step.state import State
-from truestep._step.tally import Metric
 from truestep._step.totals import Totals
 
 # Comparing copies reads all their weights, so it is done at steps 2, 4, 8 and so on, and then at this interval.
@@ -31,7 +31,7 @@ class Accumulate:
         self._metrics: list[Metric] = []
         self._overlap = True
 
-    def __call__(self, loss_fn: Callable[..., object], attempts: Attempts, wanted: Wanted) -> tuple[Totals, float]:
+    def __call__(self, loss_fn: Callable[..., object], attempts: Attempts, wanted: NormOptions) -> tuple[Totals, float]:
         """Leaves the gradients of the summed loss, times the multiplier that is returned with the totals."""
         runner, counters = self._runner, self._state.counters
         known_count: float | None = None
@@ -40,14 +40,14 @@ class Accumulate:
             count = known_count or counters.count_per_token * attempts.tokens
             return divisor.near(count) if self._preflight.in_fp16 else 1.0
 
-        def work(share: Share) -> Totals | Callable[[], Totals]:
+        def work(share: Microbatches) -> Totals | Callable[[], Totals]:
             reduce = self._backward(loss_fn, share, attempts, provisional(), wanted)
             return reduce if self._preflight.after_vote else reduce()
 
         while True:
             outcome = attempts.until_it_fits(work, runner.release, self._preflight)
             totals = outcome if isinstance(outcome, Totals) else runner.once(outcome)
-            if totals["left_early"]:
+            if totals["sent_too_soon"]:
                 self._overlap = False
             elif known_count is None and self._guessed_badly(totals, provisional()):
                 known_count = totals.count
@@ -68,7 +68,12 @@ class Accumulate:
         return self._preflight.in_fp16 and divisor.is_far_off(provisional, totals.count or 0, overflowed=overflowed)
 
     def _backward(
-        self, loss_fn: Callable[..., object], share: Share, attempts: Attempts, provisional: float, wanted: Wanted
+        self,
+        loss_fn: Callable[..., object],
+        share: Microbatches,
+        attempts: Attempts,
+        provisional: float,
+        wanted: NormOptions,
     ) -> Callable[[], Totals]:
         """Run the microbatches, and return the function that completes the reduction."""
         runner, trained, passes = self._runner, self._trained, self._runner.passes
@@ -87,10 +92,10 @@ class Accumulate:
 
         def reduce() -> Totals:
             for engine in passes.engines:
-                engine.reduce_after_vote()
+                engine.reduce_late()
             sync.finish()
             gradients = trained.local_gradients(sync, driven=True)
-            signals = runner.signals(attempts, left_early=sync.left_early)
+            signals = runner.signals(attempts, sent_too_soon=sync.sent_too_soon)
             steps = self._state.counters.steps + 1
             if steps % _COMPARE_EVERY == 0 or (steps > 1 and steps.bit_count() == 1):
                 signals.weights = runner.layout._copied_weights()

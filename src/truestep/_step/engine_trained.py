@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from truestep import _kernels
-from truestep._engines.stepper import Scaler, Stepper, steppers
+from truestep._engines.base import OptimizerEngine, Scaler, optimizer_engines
 from truestep._layout.layout import Layout
 from truestep._layout.sync import Mode, Sync
 from truestep._norm.sums import LocalGradients
@@ -24,7 +24,7 @@ def trained_by(
     layout: Layout, optimizer: Any, grad_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
 ) -> Trained:
     """By the engines, if any has an optimizer of its own, and else by `optimizer`."""
-    engines = steppers(layout._survey.engines)
+    engines = optimizer_engines(layout._local.engines)
     if not engines:
         return Trained(layout, optimizer, grad_dtype, reduce_dtype)
     given = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
@@ -38,7 +38,11 @@ def trained_by(
 
 class EngineTrained(Trained):
     def __init__(
-        self, layout: Layout, engines: Sequence[Stepper], grad_dtype: torch.dtype | None, wire: torch.dtype | None
+        self,
+        layout: Layout,
+        engines: Sequence[OptimizerEngine],
+        grad_dtype: torch.dtype | None,
+        wire: torch.dtype | None,
     ) -> None:
         self._steppers = engines
         super().__init__(layout, None, grad_dtype, wire)
@@ -72,8 +76,8 @@ class EngineTrained(Trained):
 
     def local_gradients(self, sync: Sync, *, driven: bool) -> LocalGradients:
         kept = {key: grad for engine in self._steppers for key, grad in engine.gradients().items()}
-        reached = set(kept).union(*(engine.reached() for engine in self._steppers))
-        reached.difference_update(sync.unused(), *(engine.unused() for engine in self._steppers))
+        reached = set(kept).union(*(engine.usage().reached for engine in self._steppers))
+        reached.difference_update(sync.unused(), *(engine.usage().unused for engine in self._steppers))
         found = self._collect(kept, dict(zip(self.indices, sync.factors, strict=True)))
         found.reached = [index for index, param in zip(self.indices, self.params, strict=True) if id(param) in reached]
         return found
@@ -84,8 +88,8 @@ class EngineTrained(Trained):
 
     @contextlib.contextmanager
     def as_in_one_process(self, totals: Totals) -> Iterator[LocalGradients]:
-        before, standings = totals.gradients, self._layout._census.standings
-        reached = {id(p) for i, p in zip(self.indices, self.params, strict=True) if totals.reached[standings[i].whole]}
+        before, placements = totals.gradients, self._layout._global.placements
+        reached = {id(p) for i, p in zip(self.indices, self.params, strict=True) if totals.reached[placements[i].whole]}
         before.tensors.clear()  # So that each is freed once its master has it.
         handed = {key: grad for engine in self._steppers for key, grad in engine.hand_over(reached).items()}
         yield self._collect(handed, dict(zip(before.indices, before.factors, strict=True)))

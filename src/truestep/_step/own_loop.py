@@ -8,7 +8,7 @@ import torch
 
 from truestep._errors import LayoutError
 from truestep._layout.layout import Layout
-from truestep._step.tally import Tally
+from truestep._step.results import LocalResults
 from truestep._step.trained import Trained
 
 
@@ -23,10 +23,10 @@ class OwnLoop:
     def close(self) -> None:
         self._contract.close()
         self.scaled = False
-        self.tally = Tally(self._layout._copies.device, self._layout._census.data)
+        self.tally = LocalResults(self._layout._copies.device, self._layout._global.data)
 
     def note(self, loss: torch.Tensor) -> None:
-        engines, trained = self._layout._survey.engines, self._trained
+        engines, trained = self._layout._local.engines, self._trained
         if not self.scaled:
             trained.refresh()
             trained.check_dtypes()
@@ -37,21 +37,21 @@ class OwnLoop:
         for engine in engines:
             engine.before_own_backward(trained.dtypes)
         # torch's schedules also call the loss function on made-up inputs, to learn shapes.
-        if self._layout._census.stages == 1:
+        if self._layout._global.stages == 1:
             self.tally.losses.append(self.tally.kept(loss, "The loss"))
 
     def check(self) -> None:
         """Raise if the dtypes that were asked for cannot have held."""
         trained = self._trained
         trained.check_dtypes()
-        if any(engine.holds_unreduced() for engine in self._layout._survey.engines):
+        if any(engine.holds_unreduced() for engine in self._layout._local.engines):
             raise ValueError(
                 "FSDP has not reduced these gradients: the last backward ran with gradient sync or its all-reduce "
                 "turned off. Turn them on for the last backward before apply()."
             )
         if self._layout._already_synced():
             raise LayoutError("sync_grads() has summed these gradients, and apply() would again. Leave it to apply().")
-        relies_on_scale = self._layout._survey.engines and (trained.dtypes.grads or trained.dtypes.wire)
+        relies_on_scale = self._layout._local.engines and (trained.dtypes.grads or trained.dtypes.wire)
         if relies_on_scale and not self.scaled and any(param.grad is not None for param in trained.params):
             raise ValueError(
                 "Under DDP or FSDP, grad_dtype and reduce_dtype take hold in step.scale(loss), which this rank has "

@@ -31,7 +31,7 @@ class Preflight:
         return {
             "changed": self._trained.refresh() or self._requires_grad() != self._trainable,
             "in_fp16": self._state.loss_scale is not None or self._trained.computes_in_fp16(),
-            "after_vote": any(engine.reduces_after_vote for engine in self._passes.engines),
+            "after_vote": any(engine.reduces_late for engine in self._passes.engines),
             "highest_state": checksum,
             "lowest_state": -checksum,
         }

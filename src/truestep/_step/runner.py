@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from truestep._batch.sizer import Sizer
 from truestep._layout.layout import Layout
+from truestep._optimizers.wrappers import Hosts
 from truestep._recovery.guard import Done, guard_of
-from truestep._step.attempts import Attempts, Splitting
-from truestep._step.hosts import Hosts
+from truestep._step.microbatches import Passes
 from truestep._step.own_loop import OwnLoop
-from truestep._step.passes import Passes
-from truestep._step.tally import Metric, Tally
-from truestep._step.totals import Signals, Totals
+from truestep._step.results import LocalResults, Metric
+from truestep._step.run import Attempts, Splitting
+from truestep._step.totals import Flags, Totals
 from truestep._step.trained import Trained
 
 T = TypeVar("T")
@@ -36,12 +36,12 @@ class Runner:
         self.require_ready(topic)
         return Attempts(topic, batch, self.splitting, sizer, self.layout, self.passes, self.guard)
 
-    def tally(self) -> Tally:
-        return Tally(self.layout._copies.device, self.layout._census.data)
+    def tally(self) -> LocalResults:
+        return LocalResults(self.layout._copies.device, self.layout._global.data)
 
-    def signals(self, attempts: Attempts, *, left_early: bool = False) -> Signals:
-        order = sum(engine.order_checksum() for engine in self.passes.engines)
-        return Signals(attempts.is_strained(), left_early, order, batch=attempts.fingerprint())
+    def signals(self, attempts: Attempts, *, sent_too_soon: bool = False) -> Flags:
+        order = sum(engine.usage().order_checksum for engine in self.passes.engines)
+        return Flags(attempts.is_strained(), sent_too_soon, order, batch=attempts.fingerprint())
 
     def once(self, work: Callable[[], T], note: str = "") -> T:
         """Run work that is never tried again. If it fails on any rank, all raise."""

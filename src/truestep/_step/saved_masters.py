@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from truestep._engines import dtensor, fsdp1
-from truestep._engines.fsdp1_flat import Flat
+from truestep._engines.base import FlatUnit
 from truestep._layout.layout import Layout
-from truestep._layout.survey import Holding
+from truestep._layout.local_layout import LocalParam
 from truestep._precision.masters import Masters
 from truestep._step.trained import Trained
+from truestep._torch import dtensor
 
 
 class _Entry(NamedTuple):
     # Several are tied weights with the same values, or the parameters of one FSDP1 unit.
     members: list[tuple[Masters, torch.Tensor]]
-    flat: Flat | None
+    flat: FlatUnit | None
 
 
 def saved(layout: Layout, trained: Trained) -> dict[str, torch.Tensor]:
@@ -60,18 +60,18 @@ def matched(
 
 def _entries(layout: Layout, trained: Trained) -> dict[str, _Entry]:
     """This rank's parameters that need a master. But for FSDP1's, their names are the same in every layout."""
-    holdings, census = layout._survey.holdings, layout._census
-    flats: dict[int, tuple[str, Flat | None]] = {}
-    for flat in fsdp1.flats(layout._survey.engines):
-        held = [holdings[layout._index[id(param)]] for param in flat.params]
+    local_params, global_layout = layout._local.local_params, layout._global
+    flats: dict[int, tuple[str, FlatUnit | None]] = {}
+    for flat in (flat for engine in layout._local.engines for flat in engine.flat_units()):
+        held = [local_params[layout._index[id(param)]] for param in flat.params]
         name = f"{held[0].owner}:{held[0].names[0]} and its FSDP1 unit"
-        name += "".join(sorted({_piece(holding, layout) for holding in held}))
+        name += "".join(sorted({_piece(local_param, layout) for local_param in held}))
         flats |= dict.fromkeys(map(id, flat.params), (name, flat))
     entries: dict[str, _Entry] = {}
     for masters in trained.masters:
         for param in filter(masters.needs_master, masters.params()):
             index = layout._index[id(param)]
-            own_name = census.names[census.standings[index].weight] + _piece(holdings[index], layout)
+            own_name = global_layout.names[global_layout.placements[index].weight] + _piece(local_params[index], layout)
             name, unit = flats.get(id(param), (own_name, None))
             if unit is not None:
                 unit.require_sharded()
@@ -79,7 +79,7 @@ def _entries(layout: Layout, trained: Trained) -> dict[str, _Entry]:
     return entries
 
 
-def _piece(holding: Holding, layout: Layout) -> str:
+def _piece(local_param: LocalParam, layout: Layout) -> str:
     """A checkpoint takes plain tensors of one name for copies, and would keep only one."""
-    ranks = holding.sharded[1] if holding.sharded else ()
+    ranks = local_param.sharded[1] if local_param.sharded else ()
     return f"[{ranks.index(layout._control.rank)} of {len(ranks)}]" if ranks else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from truestep._engines.control import Control
+from truestep._comm.control import Control
 from truestep._step.totals import Totals
 
 

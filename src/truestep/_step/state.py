@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from truestep._batch.sizer import Sizer
-from truestep._engines import dtensor
 from truestep._layout.layout import Layout
 from truestep._step import saved_masters
 from truestep._step.trained import Trained
+from truestep._torch import dtensor
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
 

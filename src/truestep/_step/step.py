@@ -10,24 +10,24 @@ import torch
 from torch import nn
 
 from truestep._batch.cutter import Rows, Split
-from truestep._engines.pipeline import Pipeline
+from truestep._engines import Pipeline
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._norm.gradients import Weights
 from truestep._norm.scope import require_layout
-from truestep._norm.sums import LocalGradients, Wanted
+from truestep._norm.sums import LocalGradients, NormOptions
+from truestep._optimizers.wrappers import Hosts
 from truestep._precision import divisor
 from truestep._report import Report
-from truestep._step import settings, transport
+from truestep._step import options, transport
 from truestep._step.accumulate import Accumulate, scaled
 from truestep._step.engine_trained import trained_by
-from truestep._step.hosts import Hosts
-from truestep._step.passes import Share
+from truestep._step.microbatches import Microbatches
 from truestep._step.preflight import Preflight
+from truestep._step.results import Metric
 from truestep._step.runner import Runner
 from truestep._step.state import State
-from truestep._step.tally import Metric
-from truestep._step.totals import Signals, Totals
+from truestep._step.totals import Flags, Totals
 from truestep._step.update import Update
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip, whole_number
@@ -80,15 +80,15 @@ class Step:
         stats_every: int | None = None,
     ) -> None:
         self.layout = layout if isinstance(layout, Layout) else Layout(model)
-        with self.layout._control.together("building a Step"):
+        with self.layout._control.raise_on_all("building a Step"):
             require_layout(layout)
             self.layout._require_model(model)
-            splitting = settings.splitting(microbatch, split, rows)
+            splitting = options.splitting(microbatch, split, rows)
             max_skips = whole_number(max_skips, "max_skips", 0)
             stats_every = None if stats_every is None else whole_number(stats_every, "stats_every", 1)
-            hosts = Hosts(optimizer, settings.loss_scale(loss_scale))
+            hosts = Hosts(optimizer, options.loss_scale(loss_scale))
             optimizer, loss_scale = hosts.optimizers, hosts.loss_scale
-            state = self._state = State(settings.clip(clip), settings.skip(skip), loss_scale)
+            state = self._state = State(options.clip(clip), options.skip(skip), loss_scale)
             trained = trained_by(self.layout, optimizer, grad_dtype, reduce_dtype)
             state.loss_scale = trained.configured(clip, state.loss_scale)
         self.layout._make_groups(self.layout._routes.data)
@@ -129,16 +129,18 @@ class Step:
         runner, metrics = self._runner, self._evaluation_metrics
         attempts = runner.attempts("evaluating", batch, self._state.evaluation_size)
 
-        def work(share: Share) -> Totals:
+        def work(share: Microbatches) -> Totals:
             tally = runner.tally()
             runner.passes.evaluate(fn, share, lambda result, real: tally.add_metrics(result, real=real, joining=True))
-            return Totals(self.layout._copies, tally, metrics, LocalGradients(), runner.signals(attempts), Wanted())
+            return Totals(
+                self.layout._copies, tally, metrics, LocalGradients(), runner.signals(attempts), NormOptions()
+            )
 
         totals = runner.checked(attempts.until_it_fits(work, runner.passes.reset), metrics)
         attempts.succeeded(strained=totals["strained"] > 0)
         results: dict[str, Any] = totals.metrics()
         if any(kind == "Cat" and name in results for name, kind in metrics):
-            results |= transport.join(self.layout._control, self.layout._census.speakers, totals.tally.joined)
+            results |= transport.join(self.layout._control, self.layout._global.reporting_ranks, totals.tally.joined)
         return results
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -161,7 +163,7 @@ class Step:
         >>> step.apply(count=4).applied
         True
         """
-        runner, census = self._runner, self.layout._census
+        runner, global_layout = self._runner, self.layout._global
         runner.require_ready("applying gradients")
 
         def reduce() -> Totals:
@@ -169,7 +171,7 @@ class Step:
             sync = runner.trained.sync("mean" if count is None else "sum")
             sync.finish()
             gradients, loop = runner.trained.local_gradients(sync, driven=False), runner.own_loop
-            signals = Signals(scaled=loop.scaled)
+            signals = Flags(scaled=loop.scaled)
             return Totals(self.layout._copies, loop.tally, [], gradients, signals, self._update.wanted())
 
         try:
@@ -182,8 +184,8 @@ class Step:
             multiplier = self._own_multiplier if totals["scaled"] else 1.0
             if totals.count and math.isfinite(totals.count) and self._preflight.in_fp16:
                 self._state.counters.count = totals.count
-            loss = totals.summed_loss / (len(census.data) if count is None else totals.count or math.nan)
-            known = loss if totals["scaled"] and census.stages == 1 else None
+            loss = totals.summed_loss / (len(global_layout.data) if count is None else totals.count or math.nan)
+            known = loss if totals["scaled"] and global_layout.stages == 1 else None
             return self._update(totals, multiplier, known)
         finally:
             runner.end_step()

@@ -10,19 +10,19 @@ import torch
 import torch.distributed as dist
 
 from truestep import _kernels
-from truestep._engines.base import tilt
+from truestep._comm.checksums import zero_sum_weight
 from truestep._errors import LayoutError, StepError
 from truestep._layout.copies import Copies
-from truestep._norm.sums import LocalGradients, Sums, Wanted, local_sums
-from truestep._step.tally import Metric, Tally
+from truestep._norm.sums import LocalGradients, NormOptions, Sums, local_sums
+from truestep._step.results import LocalResults, Metric
 
 
 @dataclass
-class Signals:
+class Flags:
     """Small facts about this rank's attempt. Each is summed over the ranks."""
 
     strained: float = 0
-    left_early: float = 0
+    sent_too_soon: float = 0
     unit_order: float = 0
     scaled: float = 0
     # Of the batch's first rows. All stages must have the same.
@@ -31,7 +31,7 @@ class Signals:
     weights: tuple[tuple[int, ...], list[torch.Tensor]] | None = None
 
 
-_FLAGS = ("means", "sums", "differentiable", "new_metrics", "strained", "left_early", "unit_order", "scaled")
+_FLAGS = ("means", "sums", "differentiable", "new_metrics", "strained", "sent_too_soon", "unit_order", "scaled")
 _SUMS = ("loss", "count", "value_tilt", "value_size", "count_tilt", "count_size", "batch_tilt", "batch_size")
 _STAGES = ("counting", "counting_stage", "counting_stage_squared")
 _NAMED = (*_SUMS, *_STAGES, "weight_size", "weight_tilt", *_FLAGS)
@@ -43,18 +43,18 @@ class Totals:
     def __init__(
         self,
         copies: Copies,
-        tally: Tally,
+        tally: LocalResults,
         metrics: Sequence[Metric],
         gradients: LocalGradients,
-        signals: Signals,
-        wanted: Wanted,
+        signals: Flags,
+        wanted: NormOptions,
     ) -> None:
         self._copies, self.tally, self.gradients = copies, tally, gradients
         self._signals, self._wanted = signals, wanted
         self._metrics = metrics = list(metrics)
         flags = [
             *("Mean" in tally.kinds, "Sum" in tally.kinds, tally.differentiable),
-            *(not tally.values.keys() <= set(metrics), signals.strained, signals.left_early),
+            *(not tally.values.keys() <= set(metrics), signals.strained, signals.sent_too_soon),
             *(signals.unit_order, signals.scaled),
         ]
         of_gradients = local_sums(copies, gradients, wanted)
@@ -88,12 +88,12 @@ class Totals:
     def count(self) -> float | None:
         if not self["means"]:
             return None
-        count = self["count"] / self._copies.census.data_copies
+        count = self["count"] / self._copies.global_layout.data_copies
         return int(count) if count.is_integer() else count
 
     @property
     def summed_loss(self) -> float:
-        return self["loss"] / self._copies.census.data_copies
+        return self["loss"] / self._copies.global_layout.data_copies
 
     @property
     def is_finite(self) -> bool:
@@ -105,7 +105,7 @@ class Totals:
             if kind == "Mean":
                 value = value / weight if weight else math.nan
             elif kind == "Sum":
-                value /= self._copies.census.data_copies
+                value /= self._copies.global_layout.data_copies
             elif kind in ("Max", "Min"):
                 extreme = next(extremes) * (1 if kind == "Max" else -1)
                 value = math.nan if value else extreme
@@ -146,22 +146,25 @@ class Totals:
             )
 
 
-def _weight_sums(copies: Copies, signals: Signals) -> torch.Tensor:
+def _weight_sums(copies: Copies, signals: Flags) -> torch.Tensor:
     """The weights' sum of squares, and the same tilted so that it vanishes if all copies are equal."""
     if signals.weights is None:
         return torch.zeros(2, dtype=torch.float64, device=copies.device)
     indices, weights = signals.weights
-    return copies.shares(indices).matrix[:2] @ _kernels.squares(weights, copies.device)
+    return copies.norm_weights(indices).matrix[:2] @ _kernels.squares(weights, copies.device)
 
 
-def _loss_sums(copies: Copies, tally: Tally, signals: Signals) -> torch.Tensor:
+def _loss_sums(copies: Copies, tally: LocalResults, signals: Flags) -> torch.Tensor:
     """The sums named in `_SUMS` and `_STAGES`. A tilted sum vanishes if ranks that should agree do."""
-    census = copies.census
+    global_layout = copies.global_layout
     losses, counts, batch = (tally.stacked(numbers) for numbers in (tally.losses, tally.counts, [signals.batch]))
     # An evaluation has no loss, so its sums are compared.
     summed = [value for (_, kind), values in tally.values.items() if kind in ("Mean", "Sum") for value in values]
     compared = losses if tally.kinds else tally.stacked(summed)
-    copy, stage = tilt(census.data_copy, census.data_copies), tilt(census.stage, census.stages)
+    copy, stage = (
+        zero_sum_weight(global_layout.data_copy, global_layout.data_copies),
+        zero_sum_weight(global_layout.stage, global_layout.stages),
+    )
     count = counts.sum()
     counting = (count != 0).double()
     return torch.stack(
@@ -169,12 +172,12 @@ def _loss_sums(copies: Copies, tally: Tally, signals: Signals) -> torch.Tensor:
             *(losses.sum(), count),
             *(compared.sum() * copy, compared.abs().sum() * abs(copy), count * copy, count.abs() * abs(copy)),
             *(batch[0] * stage, batch[0].abs() * abs(stage)),
-            *(counting, counting * census.stage, counting * census.stage**2),
+            *(counting, counting * global_layout.stage, counting * global_layout.stage**2),
         ]
     )
 
 
-def _metric_sums(tally: Tally, metric: Metric) -> torch.Tensor:
+def _metric_sums(tally: LocalResults, metric: Metric) -> torch.Tensor:
     """Its value, or for a `Max` or `Min` its NaNs; its count; whether this rank has it."""
     values = tally.stacked(tally.values.get(metric, []))
     value = values.isnan().sum().double() if metric[1] in ("Max", "Min") else values.sum()

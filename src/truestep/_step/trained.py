@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from truestep._engines import dtensor
 from truestep._engines.base import Dtypes
-from truestep._engines.optimizers import innermost
 from truestep._layout.layout import Layout
 from truestep._layout.sync import Mode, Sync, wrapper_reductions
 from truestep._norm.sums import LocalGradients
-from truestep._precision import contract, fold
+from truestep._precision import fused_scale, grad_dtypes
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
 from truestep._step.totals import Totals
+from truestep._torch import dtensor
+from truestep._torch.optimizers import innermost
 from truestep.policies import LossScale
 
 
@@ -39,15 +39,17 @@ class Trained:
     def __init__(
         self, layout: Layout, optimizer: Any, grad_dtype: torch.dtype | None, reduce_dtype: torch.dtype | None
     ) -> None:
-        self._layout, self._holdings, self._engines = layout, layout._survey.holdings, layout._survey.engines
-        self._grad_dtype = contract.checked_dtype(grad_dtype, "grad_dtype")
-        self._reduce_dtype = contract.checked_dtype(reduce_dtype, "reduce_dtype")
+        self._layout, self._local_params, self._engines = layout, layout._local.local_params, layout._local.engines
+        self._grad_dtype = grad_dtypes.checked_dtype(grad_dtype, "grad_dtype")
+        self._reduce_dtype = grad_dtypes.checked_dtype(reduce_dtype, "reduce_dtype")
         self.optimizers = optimizers_of(optimizer)
         self.masters = [Masters.acquire(inner, grad_dtype) for inner in list(map(innermost, self.optimizers))]
         self.indices: tuple[int, ...] = ()
         self.params: list[torch.Tensor] = []
         self._bound: list[torch.Tensor] = []
-        self._in_units = [h.param for h in self._holdings if h.wrapping and h.wrapping.engine.communicates_in_backward]
+        self._in_units = [
+            h.param for h in self._local_params if h.wrapping and h.wrapping.engine.communicates_in_backward
+        ]
         self.dtypes = Dtypes()
         self._syncs: dict[object, Sync] = {}
         self._reductions: dict[object, object] = {}
@@ -61,7 +63,7 @@ class Trained:
             self.close()
             raise
         if layout._control.index == 0:
-            contract.warn_if_maybe_lost(self.params, self.dtypes)
+            grad_dtypes.warn_if_maybe_lost(self.params, self.dtypes)
 
     def listed(self) -> list[torch.Tensor]:
         return [param for each in self.optimizers for group in each.param_groups for param in group["params"]]
@@ -85,12 +87,12 @@ class Trained:
             )
         indices = tuple(sorted(index[id(param)] for param in listed if param.requires_grad))
         if len(set(indices)) < len(indices):
-            twice = next(self._holdings[i].names[0] for i in indices if indices.count(i) > 1)
+            twice = next(self._local_params[i].names[0] for i in indices if indices.count(i) > 1)
             raise ValueError(f"'{twice}' is in the optimizers twice, and would be stepped twice. List it once.")
-        params = [self._holdings[i].param for i in indices]
+        params = [self._local_params[i].param for i in indices]
         # FSDP reduces a unit in one dtype, with any parameters in it that this step does not train.
         self._bound = list({id(p): p for p in (*params, *self._in_units) if p.requires_grad}.values())
-        dtypes = contract.dtypes_of(self._bound, self._grad_dtype, self._reduce_dtype)
+        dtypes = grad_dtypes.dtypes_of(self._bound, self._grad_dtype, self._reduce_dtype)
         for engine in self._engines:
             engine.check(dtypes)
         places = [(param.dtype, param.device, param.stride()) for param in params]
@@ -98,13 +100,13 @@ class Trained:
             self.indices, self.params, self.dtypes, self._syncs, self._unverified = indices, params, dtypes, {}, True
             self._places = places
             for engine in self._engines:
-                engine.adopt(dtypes)
+                engine.set_dtypes(dtypes)
             for masters in self.masters:
                 masters.allocate()
         return self._unverified
 
     def require_optimizer(self) -> None:
-        if not self.optimizers and any(holding.param.requires_grad for holding in self._holdings):
+        if not self.optimizers and any(local_param.param.requires_grad for local_param in self._local_params):
             raise ValueError("This Step has no optimizer, so it can only evaluate. Pass one: Step(model, optimizer).")
 
     def verify(self) -> None:
@@ -114,7 +116,7 @@ class Trained:
         copies.check_same_choice({i: (dtype, self.dtypes.wire) for i, dtype in zip(self.indices, kept, strict=True)})
         # The step makes the gradients of copies equal, so only the weights can show that they are no copies.
         fresh = [index for index in self.indices if index not in self._weights_checked]
-        copies.check_weights(fresh, [dtensor.local(self._holdings[index].param) for index in fresh])
+        copies.check_weights(fresh, [dtensor.local(self._local_params[index].param) for index in fresh])
         self._weights_checked.update(fresh)
         self._unverified = False
 
@@ -129,8 +131,8 @@ class Trained:
 
     def sync(self, mode: Mode) -> Sync:
         # In the user's own loop the wrappers' settings may change at any time, and with them the factors.
-        key = mode, tuple(engine.reduces_after_vote for engine in self._engines)
-        own = [] if mode == "driven" else [self._holdings[index] for index in self.indices]
+        key = mode, tuple(engine.reduces_late for engine in self._engines)
+        own = [] if mode == "driven" else [self._local_params[index] for index in self.indices]
         reductions = wrapper_reductions(own, self.dtypes, mode)
         if key not in self._syncs or reductions != self._reductions[key]:
             self._reductions[key] = reductions
@@ -140,7 +142,7 @@ class Trained:
     def enforce_dtypes(self) -> None:
         """Until `release`."""
         if self.dtypes.grads or self._grad_dtype:
-            self._contract.enter_context(contract.enforced(self._bound, self.dtypes))
+            self._contract.enter_context(grad_dtypes.enforced(self._bound, self.dtypes))
 
     def release(self) -> None:
         self._contract.close()
@@ -159,8 +161,8 @@ class Trained:
     def local_gradients(self, sync: Sync, *, driven: bool) -> LocalGradients:
         """Read after `sync` has finished."""
         engines = self._engines if driven else []
-        unused = sync.unused().union(*(engine.unused() for engine in engines))
-        elsewhere = set[int]().union(*(engine.reached() for engine in engines))
+        unused = sync.unused().union(*(engine.usage().unused for engine in engines))
+        elsewhere = set[int]().union(*(engine.usage().reached for engine in engines))
         found, indices = LocalGradients(), []
         for index, param, factor in zip(self.indices, self.params, sync.factors, strict=True):
             grad = dtensor.local_grad(param)
@@ -179,15 +181,15 @@ class Trained:
             expected = self.dtypes.grads.get(id(param), param.dtype)
             if expected is not None and param.grad is not None and dtensor.local(param.grad).dtype != expected:
                 raise ValueError(
-                    f"The gradient of '{self._holdings[index].names[0]}' was accumulated in {param.grad.dtype}, not "
-                    f"{expected}. Call step.scale(loss).backward(), or let the step run the backward. On a stage that "
-                    "has no loss to scale, set grad_dtype on the parameters themselves."
+                    f"The gradient of '{self._local_params[index].names[0]}' was accumulated in {param.grad.dtype}, "
+                    f"not {expected}. Call step.scale(loss).backward(), or let the step run the backward. On a stage "
+                    "that has no loss to scale, set grad_dtype on the parameters themselves."
                 )
 
     @contextlib.contextmanager
     def as_in_one_process(self, totals: Totals) -> Iterator[LocalGradients]:
         """Give each parameter the gradient that its optimizer should see: None where no rank's backward reached it."""
-        before, standings = totals.gradients, self._layout._census.standings
+        before, placements = totals.gradients, self._layout._global.placements
         found = dict(zip(before.indices, zip(before.tensors, before.factors, strict=True), strict=True))
         dtypes = {key: master.dtype for masters in self.masters for key, master in masters.tensors.items()}
         if self.dtypes.grads:
@@ -196,11 +198,11 @@ class Trained:
             dtypes |= {key: dtype for key, dtype in self.dtypes.grads.items() if dtype and key not in held}
         final, indices = LocalGradients(), []
         changes = dtypes or self.dtypes.grads
-        with contract.enforced(self.params, Dtypes(dtypes)) if changes else contextlib.nullcontext():
+        with grad_dtypes.enforced(self.params, Dtypes(dtypes)) if changes else contextlib.nullcontext():
             for index, param in zip(self.indices, self.params, strict=True):
                 grad, factor = found.get(index, (None, 1.0))
                 dtype = dtypes.get(id(param), param.dtype)
-                if not totals.reached[standings[index].whole] or (grad is None and not param.numel()):
+                if not totals.reached[placements[index].whole] or (grad is None and not param.numel()):
                     param.grad = None
                     continue
                 if grad is None or grad.dtype != dtype or param.grad is None:
@@ -214,9 +216,11 @@ class Trained:
 
     def step(self, gradients: LocalGradients) -> None:
         """Step every optimizer on the gradients times their factors. Call it inside `as_in_one_process`."""
-        standings = self._layout._census.standings
+        placements = self._layout._global.placements
         pending = {
-            id(self._holdings[index].param): fold.Pending(tensor, factor, standings[index].copied is not None)
+            id(self._local_params[index].param): fused_scale.Pending(
+                tensor, factor, placements[index].copied is not None
+            )
             for index, tensor, factor in zip(gradients.indices, gradients.tensors, gradients.factors, strict=True)
         }
         with contextlib.ExitStack() as stack:
@@ -224,7 +228,7 @@ class Trained:
             watched = any(masters.is_watched() for masters in self.masters)
             for each in self.optimizers:
                 own = [pending[id(p)] for group in each.param_groups for p in group["params"] if id(p) in pending]
-                stack.enter_context(fold.multiplied(each, own, watched=watched))
+                stack.enter_context(fused_scale.multiplied(each, own, watched=watched))
             for each, masters in zip(self.optimizers, self.masters, strict=True):
                 with masters.stepping():
                     each.step()

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from truestep._batch import tree
-from truestep._engines import c10d
-from truestep._engines.c10d import Ranks
-from truestep._engines.control import Control
+from truestep._comm import c10d
+from truestep._comm.c10d import Ranks
+from truestep._comm.control import Control
 
 
 def lend(control: Control, microbatch: Any, *, lending: bool, borrowing: bool) -> Any:
     """Give the ranks without rows a real microbatch to pad with: models and tensor parallel refuse an empty one."""
     topic, packed = "lending a microbatch", io.BytesIO()
-    with control.together(topic):
+    with control.raise_on_all(topic):
         try:
             if lending:
                 # A view would bring along all that it is a view of, which may be the whole data set.
@@ -27,7 +27,7 @@ def lend(control: Control, microbatch: Any, *, lending: bool, borrowing: bool) -
                 f"A rank has no rows and must borrow a microbatch, but this one cannot be sent to it: {error}"
             ) from error
     received = b"".join(control.gather_bytes(topic, packed.getvalue()))
-    with control.together(topic):
+    with control.raise_on_all(topic):
         # These bytes were written a moment ago by the lines above, on a rank of this job. They are never a file's.
         return torch.load(io.BytesIO(received), map_location=_place, weights_only=False) if borrowing else None
 
@@ -36,11 +36,11 @@ def _place(storage: Any, location: str) -> Any:
     return storage if location == "cpu" else storage.to(device=c10d.accelerator())
 
 
-def join(control: Control, speakers: Ranks, parts: Mapping[str, list[Any]]) -> dict[str, Any]:
+def join(control: Control, reporting_ranks: Ranks, parts: Mapping[str, list[Any]]) -> dict[str, Any]:
     """Each `Cat` metric over the data ranks, on every rank."""
     topic, packed = "joining Cat metrics", io.BytesIO()
-    with control.together(topic):
-        if control.rank in speakers:
+    with control.raise_on_all(topic):
+        if control.rank in reporting_ranks:
             torch.save(dict(parts), packed)
     joined: dict[str, list[Any]] = {}
     for payload in filter(None, control.gather_bytes(topic, packed.getvalue())):

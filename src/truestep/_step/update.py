@@ -5,18 +5,18 @@ from __future__ import annotations
 import logging
 import math
 
-from truestep._engines.base import without_autocast
 from truestep._errors import StepError
 from truestep._layout.layout import Layout
 from truestep._norm.gradients import Gradients
 from truestep._norm.stats import stats_of
-from truestep._norm.sums import Wanted
+from truestep._norm.sums import NormOptions
 from truestep._report import Report
 from truestep._step.runner import Runner
 from truestep._step.skips import reason_to_skip
 from truestep._step.state import State
 from truestep._step.totals import Totals
 from truestep._step.trained import Trained
+from truestep._torch.autocast import without_autocast
 
 logger = logging.getLogger("truestep")
 
@@ -28,10 +28,10 @@ class Update:
         self._layout, self._trained, self._runner, self._state = layout, trained, runner, state
         self._max_skips, self._stats_every = max_skips, stats_every
 
-    def wanted(self) -> Wanted:
+    def wanted(self) -> NormOptions:
         """What the coming step must read from the gradients."""
         with_stats = self._stats_every is not None and self._state.counters.steps % self._stats_every == 0
-        return Wanted(zeros=with_stats, norm_type=self._state.clip._norm_type)
+        return NormOptions(zeros=with_stats, norm_type=self._state.clip._norm_type)
 
     def __call__(
         self, totals: Totals, multiplier: float, loss: float | None, microbatch: int | None = None, retries: int = 0
@@ -74,7 +74,7 @@ class Update:
             gradients = Gradients(self._layout, totals.sums, local, unscale)
             self._state.clip._clip(gradients)
             # A policy's collective may have been answered by the stand-in of a rank that failed.
-            self._runner.guard.ledger.check()
+            self._runner.guard.call_log.check()
             self._trained.step(local)
         return gradients.clipped_norm
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from truestep._batch import tree
-from truestep._engines import transformers_graph
 from truestep._reducers import Mean
+from truestep.integrations import _loss_graph
 
 _IGNORED = -100
 
@@ -37,7 +37,7 @@ def _labels(fields: Mapping[str, Any]) -> Any:
 
 def require_known_count(loss: torch.Tensor, offered: torch.Tensor, *, generates: bool) -> None:
     """For a piece of a batch with label sequences, where a wrong guess at the count would change the batch's loss."""
-    reading = transformers_graph.read(loss, offered)
+    reading = _loss_graph.read(loss, offered)
     fused_language_loss = generates and not reading.reduced_by_hand
     # `divided` comes last, as it waits for the device.
     if reading.counted is None and not fused_language_loss and not reading.divided:
@@ -50,7 +50,7 @@ def require_known_count(loss: torch.Tensor, offered: torch.Tensor, *, generates:
 
 def as_mean(loss: torch.Tensor, expected: torch.Tensor, offered: torch.Tensor | None = None) -> Mean:
     """`loss` is a mean over what it counted, or a sum divided by `offered`. `expected` serves if its graph is mute."""
-    reading = transformers_graph.read(loss, offered)
+    reading = _loss_graph.read(loss, offered)
     if reading.bare_sum:
         raise ValueError(
             "The loss is a summed cross-entropy, which would be taken for a mean. Divide it by num_items_in_batch."

@@ -8,8 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from truestep._engines import dtensor
 from truestep._step.step import Step
+from truestep._torch import dtensor
 
 _STATE, _MASTERS = "truestep.json", "truestep_masters.safetensors"
 

@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from truestep._engines.frameworks import require_installed, require_known
+from truestep._optimizers.frameworks import require_installed, require_known
 
 require_installed("lightning")
 
@@ -22,13 +22,13 @@ from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import nn
 
 from truestep import _kernels
-from truestep._engines import dtensor
-from truestep._engines.lightning import before_optimizer_step, log_unless_taken
 from truestep._errors import StepError
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._norm.clip import clip_grad_norm_, grad_norm
-from truestep._step.hosts import Borrowed
+from truestep._optimizers.lightning import before_optimizer_step, log_unless_taken
+from truestep._optimizers.wrappers import GradScalerScale
+from truestep._torch import dtensor
 from truestep.policies._base import whole_number
 
 __all__ = ["TruestepPrecision"]
@@ -136,7 +136,7 @@ class TruestepPrecision(FSDPPrecision):
         name = "grad_norm" if len(optimizers) == 1 else f"grad_norm/{optimizers.index(optimizer)}"
         log_unless_taken(model, name, norm)
         if self.scaler is not None:
-            Borrowed(self.scaler)._update(overflow=not math.isfinite(norm))
+            GradScalerScale(self.scaler)._update(overflow=not math.isfinite(norm))
         if not math.isfinite(norm):
             self._skip(model)
             return result

@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from truestep._engines.frameworks import require_installed
+from truestep._optimizers.frameworks import require_installed
 
 require_installed("transformers", "accelerate")
 
@@ -18,11 +18,11 @@ import torch
 import transformers
 from torch import nn
 
-from truestep._engines import transformers as engine
 from truestep._reducers import Mean
 from truestep._report import Report
 from truestep._step.step import Step
 from truestep.integrations import _counting, _saving, _window
+from truestep.integrations import _trainer_hooks as engine
 
 __all__ = ["Trainer", "TrainerMixin", "causal_lm_loss"]
 
@@ -63,7 +63,7 @@ def _shifts_labels(model: nn.Module, *, otherwise: bool) -> bool:
     return otherwise if inner is None else inner.can_generate() and not inner.config.is_encoder_decoder
 
 
-class TrainerMixin(engine.Seams):
+class TrainerMixin(engine.TrainerHooks):
     """Gives truestep's step to a subclass of `transformers.Trainer`. List it first among the bases.
 
     The subclass's `compute_loss` and `training_step` run once for each microbatch, and again after memory runs out.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from truestep._engines.units import Units
 from truestep._norm.clip import checked_limit, clip_factor
 from truestep._norm.gradients import Gradients, Weights
 from truestep._norm.measure import checked_order
+from truestep._norm.units import OutputUnits
 from truestep.policies._base import Clip
 
 
@@ -91,7 +91,7 @@ class AGC(Clip):
     ) -> None:
         self._ratio, self._floor = checked_limit(ratio, "ratio"), checked_limit(floor, "floor")
         self._cut_along = dict(cut_along or {})
-        self._units: list[Units] | None = None
+        self._units: list[OutputUnits] | None = None
         super().__init__(ratio=self._ratio, floor=self._floor, cut_along=self._cut_along)
 
     def _bind(self, weights: Weights) -> None:

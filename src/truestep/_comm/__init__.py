@@ -1,0 +1,1 @@
+"""Process groups, the control channel, and sums over ranks."""

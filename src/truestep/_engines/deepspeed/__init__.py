@@ -1,0 +1,109 @@
+"""Recognising DeepSpeed's engines and parameters, and refusing what cannot be exact. DeepSpeed is never imported."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from truestep._engines.base import Engine
+from truestep._engines.deepspeed.zero0 import Zero0
+from truestep._engines.deepspeed.zero3 import Zero3
+from truestep._engines.deepspeed.zero12 import Zero1InBf16, Zero12
+from truestep._errors import LayoutError
+
+TESTED = "0.20.3"
+_OLDEST = (0, 20)
+# These treat a weight as a whole, but ZeRO gives an optimizer slices of many weights laid end to end.
+_NOT_ELEMENTWISE = re.compile("lamb|lars|adafactor|muon|shampoo|soap|novograd|galore|apollo", re.IGNORECASE)
+_KINDS: dict[str, type[Zero0]] = {
+    "DeepSpeedZeroOptimizer": Zero12,
+    "BF16_Optimizer": Zero1InBf16,
+    "DeepSpeedZeroOptimizer_Stage3": Zero3,
+    "DeepSpeedZeRoOffload": Zero3,
+}
+
+
+def is_loaded() -> bool:
+    return "deepspeed.runtime.engine" in sys.modules
+
+
+def is_engine(module: nn.Module) -> bool:
+    return is_loaded() and isinstance(module, sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine)
+
+
+def whole_shape(param: torch.Tensor) -> torch.Size:
+    """At ZeRO 3 the parameter itself is empty between uses."""
+    shape: torch.Size = getattr(param, "ds_shape", param.shape)
+    return shape
+
+
+def refuse_kept_elsewhere(params: Iterable[torch.Tensor]) -> None:
+    """For parameters that came without their engine. Where ZeRO keeps the gradient, `param.grad` says nothing."""
+    if is_loaded() and any(hasattr(param, "_hp_mapping") or hasattr(param, "ds_id") for param in params):
+        raise LayoutError(
+            "DeepSpeed keeps the gradients of these parameters in its own partitions. Pass the engine that "
+            "deepspeed.initialize() returned, not its module or its parameters."
+        )
+
+
+def find(modules: Iterable[nn.Module]) -> list[Engine]:
+    return [_adapt(module) for module in modules if is_engine(module)] if is_loaded() else []
+
+
+def _adapt(engine: Any) -> Zero0:
+    _check_version(sys.modules["deepspeed"].__version__)
+    if found := [what for what, present in _unsupported(engine).items() if present]:
+        raise ValueError(f"truestep cannot give the one-process gradient under DeepSpeed with {found[0]}")
+    stage, wrapper = engine.zero_optimization_stage(), type(engine.optimizer).__name__
+    if stage == 0 or (stage < 3 and not Zero0(engine).has_optimizer):
+        return Zero0(engine)
+    if wrapper not in _KINDS:
+        raise ValueError(f"truestep does not know where DeepSpeed's {wrapper} keeps its gradients. Use plain ZeRO.")
+    return _KINDS[wrapper](engine)
+
+
+def _check_version(version: str) -> None:
+    if version.partition("+")[0] == TESTED:
+        return
+    message = f"truestep reads DeepSpeed's internals and was tested with DeepSpeed {TESTED}, but this is {version}."
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        raise ValueError(f"{message} Install deepspeed=={TESTED}.")
+    warnings.warn(f"{message} Install deepspeed=={TESTED}, or compare a run with `truestep check`.", stacklevel=1)
+
+
+def _unsupported(engine: Any) -> dict[str, object]:
+    """Each with what to do instead."""
+    if engine.pipeline_parallelism:
+        return {"its PipelineEngine. Use truestep.Pipeline.": True}
+    zero, stage = engine._config.zero_config, engine.zero_optimization_stage()
+    optimizer = type(engine.basic_optimizer).__name__
+    offloads = [getattr(zero, f"offload_{what}") for what in ("optimizer", "param")]
+    return {
+        "MoE layers. Use Layout(sharded=) with DDP or FSDP2.": engine.has_moe_layers,
+        "tensor or sequence parallelism (mpu, autotp, Ulysses). Use torch's, with FSDP2.": (
+            engine.mp_world_size > 1 or engine.sequence_parallel_size > 1 or engine.autotp_size() > 1
+        ),
+        "its hybrid engine. Disable hybrid_engine.": type(engine).__name__ == "DeepSpeedHybridEngine",
+        "DeepCompile. Disable compile.deepcompile.": engine.is_deepcompile_enabled(),
+        "ZenFlow. Remove zenflow.": engine.zenflow,
+        "offload_optimizer or offload_param. Remove them, or use FSDP2 with CPUOffloadPolicy.": any(
+            offload is not None and offload.device != "none" for offload in offloads
+        ),
+        "ZeRO++. Remove zero_hpz_partition_size and the zero_quantized settings.": (
+            zero.zero_hpz_partition_size > 1 or zero.zero_quantized_weights or zero.zero_quantized_gradients
+        ),
+        f"{optimizer}, which communicates by itself. Use AdamW.": re.match("Onebit|ZeroOne", optimizer),
+        f"{optimizer} at ZeRO {stage}, where it is given slices of weights. Use an elementwise optimizer or ZeRO 0.": (
+            stage and _NOT_ELEMENTWISE.search(optimizer)
+        ),
+        "its own Muon. Use torch.optim.Muon at ZeRO 0.": optimizer == "MuonWithAuxAdam",
+        "the legacy fused LAMB or Adam. Pass a torch optimizer.": any(
+            vars(engine.optimizer or engine).get(name) for name in ("fused_lamb_legacy", "fused_adam_legacy")
+        ),
+    }

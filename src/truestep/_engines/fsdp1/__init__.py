@@ -1,0 +1,230 @@
+"""FSDP1 (`FullyShardedDataParallel`), with flat or original parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.utils import _free_storage
+
+from truestep._comm import c10d
+from truestep._comm.checksums import Order, own_zero_sum_weight
+from truestep._compat import replaced
+from truestep._engines.base import Dtypes, Engine, Piece, Reduction, Usage, Wrapping
+from truestep._engines.fsdp1.flat import FlatTensor
+from truestep._engines.fsdp1.lost_gradients import LostGradientFixes
+from truestep._engines.fsdp1.unit import Unit
+
+
+def find(modules: Iterable[nn.Module]) -> list[Engine]:
+    states = [module for module in modules if isinstance(module, FullyShardedDataParallel)]
+    return [Fsdp1(states)] if states else []
+
+
+def is_flattened(param: torch.Tensor) -> bool:
+    """Whether this is many of the model's parameters in one."""
+    return bool(getattr(param, "_is_flat_param", False))
+
+
+def is_piece(param: torch.Tensor) -> bool:
+    """Whether FSDP1 manages this tensor, which by itself does not say over which ranks."""
+    return getattr(param, "_fsdp_flattened", False) or is_flattened(param)
+
+
+class Fsdp1(Engine):
+    name = "FSDP1"
+    communicates_in_backward = True
+
+    def __init__(self, states: list[Any]) -> None:
+        self._states = states
+        self._units: list[Unit] = []
+        self._reached: set[int] = set()
+        self._order = Order()
+        by_groups: dict[object, Wrapping] = {}
+        for state in (state for state in states if state._handle is not None):
+            key = id(state.process_group), id(getattr(state, "_inter_node_pg", None)), state.sharding_strategy
+            if key not in by_groups:
+                by_groups[key] = self._wrapping(state)
+            self._units.append(Unit(state, by_groups[key]))
+        self._unit_of = {id(param): unit for unit in self._units for param in unit.params}
+        self._fixes = list(map(LostGradientFixes, self._units))
+        # Before the attempt: each record of the units' order, with its count of backwards and its length.
+        self._records: list[tuple[Any, int, int]] = []
+
+    @functools.cached_property
+    def _flats(self) -> list[FlatTensor]:
+        return list(map(FlatTensor, self._units))
+
+    def flat_units(self) -> list[FlatTensor]:
+        return self._flats
+
+    def _wrapping(self, state: Any) -> Wrapping:
+        shards = c10d.ranks_of(state.process_group)
+        wrapping = Wrapping(self, tuple(sorted(shards)), (state.process_group,))
+        if state._handle.uses_sharded_strategy:
+            wrapping.shards = shards
+        if (replicas := getattr(state, "_inter_node_pg", None)) is not None:
+            wrapping.groups += (replicas,)
+            wrapping.column = c10d.ranks_of(replicas)
+        return wrapping
+
+    def parameters(self) -> dict[int, Wrapping]:
+        return {param: unit.wrapping for param, unit in self._unit_of.items()}
+
+    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
+        return self._unit_of[id(param)].reduction(dtypes)
+
+    def piece(self, param: torch.Tensor) -> Piece | None:
+        unit = self._unit_of[id(param)]
+        return unit.piece(param) if unit.wrapping.shards and unit.handle._use_orig_params else None
+
+    def computes_in_fp16(self) -> bool:
+        policies = (unit.state.mixed_precision for unit in self._units)
+        return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
+
+    def check(self, dtypes: Dtypes) -> None:
+        for unit in self._units:
+            if unit.state.cpu_offload.offload_params:
+                raise ValueError(
+                    "With CPU offload FSDP1 keeps only the last microbatch's gradient. Use fully_shard with "
+                    "CPUOffloadPolicy."
+                )
+            if unit.state.mixed_precision.keep_low_precision_grads:
+                raise ValueError(
+                    "FSDP1 would round the gradients after every microbatch. Unset keep_low_precision_grads."
+                )
+            if unit.plan(dtypes) is not None and unit.has_users_hook():
+                raise ValueError(
+                    "FSDP1's communication hook chooses the dtypes itself, so grad_dtype and reduce_dtype cannot "
+                    "hold. Remove the hook: Step(reduce_dtype=) compresses the traffic."
+                )
+
+    def set_dtypes(self, dtypes: Dtypes) -> None:
+        for unit in self._units:
+            unit.set_dtypes(dtypes)
+
+    def prepare(self) -> None:
+        records = (state._exec_order_data for state in self._states)
+        self._records = [(record, record._iter, len(record.handles_pre_forward_order)) for record in records]
+
+    @contextlib.contextmanager
+    def attempt(self, dtypes: Dtypes) -> Iterator[None]:
+        self._reached, self._order = set(), Order()
+        with self.in_own_loop(dtypes), contextlib.ExitStack() as stack:
+            for state in self._states:
+                stack.enter_context(replaced(state, _sync_gradients=True))
+            for index, unit in enumerate(self._units):
+                handle, turn = (
+                    unit.handle,
+                    functools.partial(self._order.note, index, own_zero_sum_weight(unit.wrapping.ranks)),
+                )
+                views = functools.partial(self._use_views, unit, turn, handle._use_unsharded_views)
+                backward = functools.partial(self._start_backward, turn, handle.prepare_gradient_for_backward)
+                stack.enter_context(
+                    replaced(handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward)
+                )
+            yield
+
+    @contextlib.contextmanager
+    def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for unit, fixes in zip(self._units, self._fixes, strict=True):
+                stack.enter_context(unit.keeping(dtypes))
+                stack.enter_context(fixes.watched(reduced_by_fsdp=unit.plan(dtypes) is None))
+            yield
+
+    def _start_backward(self, take_turn: Callable[[], None], prepare: Callable[[], None]) -> None:
+        # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
+        take_turn()
+        prepare()
+
+    def _use_views(
+        self, unit: Unit, take_turn: Callable[[], None], use_views: Callable[..., None], as_params: bool
+    ) -> None:
+        use_views(as_params=as_params)
+        if unit.handle._training_state != HandleTrainingState.FORWARD:
+            return
+        take_turn()
+        # FSDP1 gives an unused parameter zeros, on which an optimizer would still apply decay and momentum.
+        for param, view in zip(unit.params, unit.flat._tensors, strict=True) if unit.handle._use_orig_params else ():
+            if view.requires_grad:
+                view.register_hook(functools.partial(self._note, id(param)))
+
+    def _note(self, param: int, grad: torch.Tensor | None) -> None:
+        if grad is not None:
+            self._reached.add(param)
+
+    def _check_fixes(self) -> None:
+        for fixes in self._fixes:
+            fixes.check()
+            self._reached |= fixes.reached
+
+    def holds_unreduced(self) -> bool:
+        self._check_fixes()
+        return any(unit.holds_unreduced() for unit in self._units)
+
+    def hold_gradients(self) -> None:
+        raise ValueError(
+            "FSDP1 cannot run a backward out of turn, as a pipeline does. Shard the stage with fully_shard."
+        )
+
+    def finish(self) -> None:
+        self._check_fixes()
+        self._idle()
+
+    def usage(self) -> Usage:
+        originals = {id(param) for unit in self._units if unit.handle._use_orig_params for param in unit.params}
+        return Usage(originals - self._reached, self._reached, self._order.checksum)
+
+    def clear_gradients(self) -> None:
+        for unit, fixes in zip(self._units, self._fixes, strict=True):
+            fixes.forget()
+            unit.flat.grad = None
+            vars(unit.flat).pop("_saved_grad_shard", None)
+
+    def reshard(self) -> None:
+        for unit in self._units:
+            handle, flat = unit.handle, unit.flat
+            gathered = hasattr(flat, "_local_shard") and flat.data_ptr() != flat._local_shard.data_ptr()
+            if unit.state.training_state == TrainingState.IDLE and (gathered or handle._skipped_use_sharded_views):
+                self._reshard(handle)
+
+    def reset(self) -> None:
+        # FSDP1 prefetches in the order of its first forward, of which the ranks may have recorded different parts.
+        for record, backwards, length in self._records:
+            for handle in record.handles_pre_forward_order[length:]:
+                handle._pre_forward_order_index = None
+            del record.handles_pre_forward_order[length:]
+            record._iter, record.current_order_index = backwards, 0
+        self._idle()
+
+    def _idle(self) -> None:
+        for state in self._states:
+            state.training_state = TrainingState.IDLE
+            state._post_backward_callback_queued = False
+            if state._is_root:
+                state._exec_order_data.handles_post_forward_order.clear()
+        for unit in self._units:
+            handle, flat = unit.handle, unit.flat
+            handle._training_state = HandleTrainingState.IDLE
+            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+            handle._post_forward_index = None
+            if hook := vars(flat).pop("_post_backward_hook_state", None):
+                hook[-1].remove()
+            if hasattr(flat, "_local_shard"):  # FSDP1 sets itself up in the first forward.
+                flat._post_backward_called = False
+                self._reshard(handle)
+
+    @staticmethod
+    def _reshard(handle: Any) -> None:
+        flat = handle.flat_param
+        handle._use_sharded_flat_param()
+        for name in ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard"):
+            if (gathered := getattr(flat, name, None)) is not None:
+                _free_storage(gathered)

@@ -1,0 +1,166 @@
+"""FSDP2 (`fully_shard`), with HSDP and the `replicate` that is built on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed._composable_state import _get_module_state, _module_state_mapping
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+from truestep._comm.checksums import Order
+from truestep._compat import replaced
+from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
+from truestep._engines.fsdp2.reset import reset_group, reset_state
+from truestep._engines.fsdp2.unit import Unit
+
+
+def find(modules: Sequence[nn.Module]) -> list[Engine]:
+    """`modules` are those of one model, its root first."""
+    states = _states(modules)
+    return [Fsdp2(states, modules[0])] if states else []
+
+
+def reset_others(known: Iterable[nn.Module]) -> None:
+    """Reset FSDP modules that the step was not told of. One that loss_fn ran may hold a stand-in's zeros as weights."""
+    listed = {id(state) for state in _states(known)}
+    states = [state for state in _states(list(_module_state_mapping)) if id(state) not in listed]
+    Fsdp2(states).reset()
+
+
+def _states(modules: Iterable[nn.Module]) -> list[Any]:
+    states = map(_get_module_state, modules)
+    return list({id(state): state for state in states if isinstance(state, FSDPState)}.values())
+
+
+def _param_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+class Fsdp2(Engine):
+    name = "FSDP2"
+    communicates_in_backward = True
+
+    def __init__(self, states: list[Any], root: nn.Module | None = None) -> None:
+        self._states, self._root = states, root
+        groups = [group for state in states for group in _param_groups(state)]
+        self._units = [Unit(group, index) for index, group in enumerate(groups)]
+        self._unit_of = {id(param.sharded_param): unit for unit in self._units for param in unit.group.fsdp_params}
+        self._order = Order()
+
+    def parameters(self) -> dict[int, Wrapping]:
+        by_mesh: dict[int, Wrapping] = {}
+        for unit in self._units:
+            mesh = unit.group.mesh_info.mesh
+            by_mesh.setdefault(id(mesh), Wrapping(self, unit.ranks, tuple(mesh.get_all_groups())))
+        return {param: by_mesh[id(unit.group.mesh_info.mesh)] for param, unit in self._unit_of.items()}
+
+    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
+        return self._unit_of[id(param)].reduction(dtypes, driven)
+
+    def computes_in_fp16(self) -> bool:
+        policies = (unit.group.mp_policy for unit in self._units)
+        return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
+
+    def check(self, dtypes: Dtypes) -> None:
+        for unit in self._units:
+            if unit.group._all_reduce_hook is not None:
+                raise ValueError(
+                    "Step cannot tell what FSDP's all-reduce hook does to the gradients. Remove the hook, and give "
+                    "fully_shard a 2-D mesh or name all data ranks in Layout(data=)."
+                )
+            if unit.narrows(dtypes) and unit.without_replicas is None:
+                raise ValueError("replicate() cannot send a narrower dtype than it sums in. Use Layout(data=) alone.")
+
+    def reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    @contextlib.contextmanager
+    def attempt(self, dtypes: Dtypes) -> Iterator[None]:
+        self._order = Order()
+        with contextlib.ExitStack() as stack:
+            for context in {id(state._state_ctx): state._state_ctx for state in self._states}.values():
+                stack.enter_context(replaced(context, is_last_backward=True))
+            for unit in self._units:
+                unit.owes_reduction, unit.used, unit.filled = False, set(), set()
+                settings = replaced(
+                    unit.group,
+                    reduce_grads=True,
+                    all_reduce_grads=True,
+                    reshard_after_backward=unit.group.reshard_after_backward,
+                    gradient_divide_factor=None,
+                    pre_forward=functools.partial(self._pre_forward, unit, unit.group.pre_forward),
+                )
+                stack.enter_context(settings)
+                stack.enter_context(unit.keeping(dtypes, functools.partial(self._reduce, unit)))
+            yield
+
+    def _pre_forward(self, unit: Unit, pre_forward: Callable[..., Any], *args: Any) -> Any:
+        self._order.note(unit.index, unit.zero_sum_weight)
+        return pre_forward(*args)
+
+    def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
+        # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
+        if unit.group.reduce_grads and (unit.owes_reduction or unit.has_run()):
+            self._order.note(unit.index, unit.zero_sum_weight)
+        unit.reduce_alike(reduce)
+
+    def holds_unreduced(self) -> bool:
+        return any(unit.holds_unreduced() for unit in self._units)
+
+    @contextlib.contextmanager
+    def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for unit in self._units if dtypes.grads or dtypes.wire or dtypes.asked else ():
+                stack.enter_context(unit.keeping(dtypes, lambda reduce: reduce()))
+            yield
+
+    def before_microbatch(self, *, last: bool) -> None:
+        for unit in self._units:
+            unit.group.all_reduce_grads = last
+
+    def hold_gradients(self) -> None:
+        for unit in self._units:
+            unit.group.reduce_grads = unit.group.reshard_after_backward = False
+
+    @contextlib.contextmanager
+    def resuming_backward(self, module: nn.Module) -> Iterator[None]:
+        units = [unit for unit in self._units if unit.owes_reduction] if module is self._root else []
+        for unit in units:
+            unit.group.unshard()
+            unit.group.wait_for_unshard()
+        yield
+        for unit in units:
+            unit.accumulate_unsharded()
+
+    def finish(self) -> None:
+        # A unit that the last microbatch did not run still holds what the earlier ones gave it.
+        late = [unit for unit in self._units if unit.owes_reduction or unit.group._partial_reduce_output is not None]
+        for unit in reversed(late):
+            unit.owes_reduction = unit.group.reduce_grads = unit.group.all_reduce_grads = True
+            unit.group.post_backward()
+        # This also waits for the reductions, and forgets forwards that no backward followed.
+        for state in self._states:
+            if state._is_root and (late or state._comm_ctx.post_forward_order):
+                state._root_post_backward_final_callback()
+        self.reshard()
+
+    def usage(self) -> Usage:
+        unused = {param for unit in self._units for param in unit.filled - unit.used}
+        return Usage(unused, order_checksum=self._order.checksum)
+
+    def clear_gradients(self) -> None:
+        for unit in self._units:
+            unit.clear_gradients()
+
+    def reset(self) -> None:
+        for state in self._states:
+            reset_state(state)
+        for unit in self._units:
+            reset_group(unit.group)

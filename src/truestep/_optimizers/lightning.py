@@ -1,0 +1,59 @@
+"""Lightning's optimizer wrapper, which `self.optimizers()` returns under manual optimization."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from truestep._compat import replaced
+from truestep._optimizers.frameworks import OptimizerWrapper, require_known
+
+
+def find(optimizer: object) -> OptimizerWrapper | None:
+    for package, root in (("lightning", "lightning.pytorch"), ("pytorch_lightning", "pytorch_lightning")):
+        module = sys.modules.get(f"{root}.core.optimizer")
+        if module is not None and isinstance(optimizer, module.LightningOptimizer):
+            require_known(package, optimizer, ["_strategy", "_on_before_step", "_on_after_step"])
+            return Lightning(optimizer, sys.modules[f"{root}.strategies"])
+    return None
+
+
+def before_optimizer_step(plugin: Any, module: Any, optimizer: Any) -> None:
+    """Run the `on_before_optimizer_step` hooks and, under automatic optimization, the module's clipping."""
+    plugin._after_closure(module, optimizer)
+
+
+def log_unless_taken(module: Any, name: str, value: float) -> None:
+    """Log a step's figure, unless the module logs one of that name itself."""
+    # Lightning refuses a name that one hook logs in two ways, and a manual step runs inside `training_step`.
+    hook = "optimizer_step"
+    if not any(each.meta.name == name and each.meta.fx != hook for each in module.trainer._results.values()):
+        with replaced(module, _current_fx_name=hook):
+            module.log(name, value, on_step=True, on_epoch=False, batch_size=1)
+
+
+class Lightning(OptimizerWrapper):
+    def __init__(self, wrapper: Any, strategies: Any) -> None:
+        self._wrapper, self._strategy = wrapper, wrapper._strategy
+        self.optimizer, self.scaler = wrapper.optimizer, getattr(self._strategy.precision_plugin, "scaler", None)
+        if self._strategy.lightning_module.automatic_optimization:
+            raise ValueError("Step steps the optimizer, and Lightning would again. Set automatic_optimization = False.")
+        if isinstance(self._strategy, strategies.FSDPStrategy | strategies.DeepSpeedStrategy | strategies.XLAStrategy):
+            raise ValueError(
+                f"Step cannot run its own backwards inside a training_step of {self._strategy.__class__.__name__}. Use "
+                "DDPStrategy, or ModelParallelStrategy with fully_shard."
+            )
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        plugin, module = self._strategy.precision_plugin, self._strategy.lightning_module
+        assert self.optimizer is not None
+        with self.optimizer.register_step_pre_hook(lambda inner, *_: before_optimizer_step(plugin, module, inner)):
+            yield
+
+    def finished(self, *, applied: bool) -> None:
+        # These count trainer.global_step, on which max_steps and checkpoints depend. Lightning counts skips too.
+        self._wrapper._on_before_step()
+        self._wrapper._on_after_step()

@@ -1,0 +1,1 @@
+"""Small helpers over torch's tensors, modules and optimizers."""

@@ -1,0 +1,156 @@
+"""Where a Step meets the loop of Transformers' Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
+
+from truestep._compat import replaced
+from truestep._optimizers.frameworks import require_known
+
+_CALLBACKS = ("on_pre_optimizer_step", "on_optimizer_step")
+_OWN_COUNT = "a subclass that counts num_items_in_batch itself. Remove that, and return a mean from compute_loss"
+
+
+class TrainerHooks:
+    """Trainer's private methods, each passed on to a method of `TrainerMixin`."""
+
+    _truestep_open: Callable[[], Any]
+    _truestep_close: Callable[[], None]
+    _truestep_norm: Callable[[], float]
+    _truestep_save: Callable[[str], None]
+    _truestep_load: Callable[[str], None]
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._truestep_close()
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
+        self._truestep_open()
+        return prepared
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._truestep_load(checkpoint)  # First, or state that was kept for master weights would be rounded.
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
+        self._truestep_save(output_dir)
+
+    def _clip_grad_norm(self, *_: Any, **__: Any) -> float:
+        return self._truestep_norm()
+
+    def _get_grad_norm(self, *_: Any, **__: Any) -> float:
+        return self._truestep_norm()
+
+
+def require_trainer() -> None:
+    overridden = [name for name, member in vars(TrainerHooks).items() if name[:2] != "__" and callable(member)]
+    require_known(
+        "transformers", transformers.Trainer, [*overridden, "_get_num_items_in_batch", "loss_is_scaled_for_ga"]
+    )
+
+
+def require_supported(trainer: Any) -> None:
+    args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
+    optimizer = str(getattr(args.optim, "value", args.optim))
+    unsupported = {
+        "DataParallel. Launch with torchrun, or make one GPU visible": args.n_gpu > 1,
+        _OWN_COUNT: type(trainer)._get_num_items_in_batch is not transformers.Trainer._get_num_items_in_batch,
+        "XLA. Use the stock Trainer": is_torch_xla_available() and args.device.type == "xla",
+        "SageMaker's model parallelism. Use FSDP": is_sagemaker_mp_enabled(),
+        "context or sequence parallelism. Use Step with Layout(data=) in a loop of your own": parallelism is not None
+        and (parallelism.cp_enabled or parallelism.sp_enabled),
+        "a model that from_pretrained has sharded. Load it whole, and set fsdp in TrainingArguments": (
+            trainer.is_distributed_loading_by_transformers
+        ),
+        f"optim='{optimizer}', which steps during the backward. Choose another": "lomo" in optimizer
+        or optimizer.endswith("_layerwise"),
+    }
+    if found := [what for what, present in unsupported.items() if present]:
+        raise ValueError(f"truestep's Trainer does not work with {found[0]}.")
+
+
+def window_of(trainer: Any, get_batch_samples: Callable[[], Any]) -> tuple[list[Any], None]:
+    """A training window, without Trainer's own count and its collective. Evaluation still uses them."""
+    with replaced(trainer, _get_num_items_in_batch=lambda *_: None):
+        batches, count = get_batch_samples()
+    if count is not None:
+        raise ValueError(f"truestep's Trainer does not work with {_OWN_COUNT}.")
+    return batches, None
+
+
+def loss_of(trainer: Any, training_step: Callable[[], object]) -> torch.Tensor:
+    """Run a `training_step` as if its inputs were the whole batch, and take the loss that it would call backward on."""
+    losses: list[torch.Tensor] = []
+    with (
+        replaced(trainer.accelerator, backward=lambda loss, **_: losses.append(loss)),
+        replaced(trainer.args, average_tokens_across_devices=False),
+        replaced(trainer, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
+    ):
+        training_step()
+    if len(losses) != 1:
+        raise RuntimeError(
+            f"training_step called accelerator.backward() {len(losses)} times. truestep runs the backward itself, and "
+            "needs one call with the whole loss."
+        )
+    return losses[0]
+
+
+def refusing_backward(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """For the length of a window. Only a backward inside `loss_of` becomes part of the step."""
+
+    def backward(*_: object, **__: object) -> None:
+        raise RuntimeError(
+            f"{type(trainer).__name__} called accelerator.backward() outside truestep's step, where its gradient would "
+            "be lost. Add that term in compute_loss, or put TrainerMixin before the class that defines training_step."
+        )
+
+    return replaced(trainer.accelerator, backward=backward)
+
+
+@contextlib.contextmanager
+def optimizer_callbacks(trainer: Any) -> Iterator[list[str]]:
+    """Run the callbacks around the optimizer's step while the gradients exist. Yields the events that have run."""
+    handler, inner, ran = trainer.callback_handler, trainer.optimizer, list[str]()
+    while hasattr(inner, "accelerator_state"):
+        inner = inner.optimizer
+
+    def hook_for(event: str) -> Callable[..., None]:
+        def hook(*_: object) -> None:
+            if event not in ran:  # A subclass's step may call its parent's, which runs the hooks again.
+                ran.append(event)
+                trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
+
+        return hook
+
+    with contextlib.ExitStack() as stack:
+        # Only where there is a listener: with a hook, a fused optimizer cannot take over the clip's multiply.
+        if not trainer.is_deepspeed_enabled and any(_listens(callback) for callback in handler.callbacks):
+            stack.enter_context(inner.register_step_pre_hook(hook_for(_CALLBACKS[0])))
+            stack.enter_context(inner.register_step_post_hook(hook_for(_CALLBACKS[1])))
+        yield ran
+
+
+def _listens(callback: Any) -> bool:
+    stock = transformers.TrainerCallback
+    return any(getattr(getattr(callback, name), "__func__", None) is not getattr(stock, name) for name in _CALLBACKS)
+
+
+def pass_over_the_loops_step(trainer: Any, events: list[str], stack: contextlib.ExitStack) -> None:
+    """The loop's own `optimizer.step()` and the callbacks that have run do nothing. After them, `stack` is closed."""
+    handler = trainer.callback_handler
+    after = handler.on_optimizer_step
+
+    def last(args: Any, state: Any, control: Any) -> Any:
+        stack.close()
+        return control if _CALLBACKS[1] in events else after(args, state, control)
+
+    stack.enter_context(replaced(trainer.optimizer, step=lambda: None))
+    stack.enter_context(replaced(handler, on_optimizer_step=last))
+    if _CALLBACKS[0] in events:
+        stack.enter_context(replaced(handler, on_pre_optimizer_step=lambda args, state, control: control))

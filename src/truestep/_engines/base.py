@@ -112,9 +112,12 @@ class Engine:
         """By the id of each parameter."""
         return {}
 
-    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
-        """What the wrapper does to a gradient: while a step drives it, or in a loop of the user's own."""
-        return Reduction()
+    def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
+        """What the wrapper does to the gradients: while a step drives it, or in a loop of the user's own.
+
+        Each entry has the ids of some parameters. It is asked at every step, so it takes time by the unit only.
+        """
+        return []
 
     def piece(self, param: torch.Tensor) -> Piece | None:
         """None where the parameter's own tensor shows what this rank holds."""

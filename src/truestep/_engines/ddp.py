@@ -8,7 +8,7 @@ hook that the user registered is still called, on DDP's buckets.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class Ddp(Engine):
     def __init__(self, ddp: Any, module: nn.Module, composable_state: Any = None) -> None:
         self._ddp, self._module, self._composable_state = ddp, module, composable_state
         self._ranks = tuple(sorted(c10d.ranks_of(ddp.process_group)))
+        self._ids = frozenset(map(id, ddp._module_parameters))
         self._unused: set[int] = set()
         unsupported = {
             "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),
@@ -69,16 +70,16 @@ class Ddp(Engine):
             id(param): managed for param in self._ddp._module_parameters
         }
 
-    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
+    def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
         reduces = self.reduces_late if driven else not self._cannot_carry(dtypes)
-        return Reduction(self._ranks, len(self._ranks)) if reduces else Reduction()
+        return [(self._ids, Reduction(self._ranks, len(self._ranks)))] if reduces else []
 
     def computes_in_fp16(self) -> bool:
         # torch's fp16_compress_hook, and what fp16_compress_wrapper returns.
         return any("fp16" in getattr(hook, "__qualname__", "") for hook, _ in self._ddp._comm_hooks)
 
     def _cannot_carry(self, dtypes: Dtypes) -> bool:
-        return dtypes.wire is not None or any(id(param) in dtypes.grads for param in self._ddp._module_parameters)
+        return dtypes.wire is not None or not self._ids.isdisjoint(dtypes.grads)
 
     def check(self, dtypes: Dtypes) -> None:
         if self._unsupported:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from truestep import _kernels
 from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
-from truestep._engines.base import Dtypes, Reduction
+from truestep._engines.base import Dtypes, Engine, Reduction
 from truestep._layout.declarations import DeclarationChecks
 from truestep._layout.global_layout import GlobalLayout
 from truestep._layout.local_layout import LocalLayout, LocalParam
@@ -68,9 +68,16 @@ class Sync:
         self._placed: list[tuple[LocalParam, list[dist.ProcessGroup]]] = []
         self._ties: dict[int, list[tuple[torch.Tensor, float]]] = defaultdict(list)
         rounds: list[dict[tuple[Ranks, object], list[LocalParam]]] = [defaultdict(list) for _ in range(3)]
+        engines = local_layout.engines
+        by_engine = zip(engines, wrapper_reductions(engines, dtypes, mode), strict=True)
+        reduced: dict[object, Reduction] = {
+            (engine, key): done for engine, units in by_engine for ids, done in units for key in ids
+        }
         plans: dict[object, tuple[float, Ranks, Ranks]] = {}
         for index, local_param in zip(indices, self._local_params, strict=True):
-            done = _wrapper_reduction(local_param, dtypes, mode)
+            done = reduced.get(
+                (local_param.wrapping and local_param.wrapping.engine, id(local_param.param)), Reduction()
+            )
             key = id(done.ranks), done.divisor, done.chosen, id(routes.data[index]), local_param.partial
             if key not in plans:
                 plans[key] = _plan(done, global_layout.data, routes.data[index], routes.partial[index], mode)
@@ -152,15 +159,11 @@ def _covered(param: torch.Tensor, *sums: Ranks) -> list[dist.ProcessGroup]:
     return [group for group in groups if any(set(ranks).issuperset(c10d.ranks_of(group)) for ranks in sums)]
 
 
-def wrapper_reductions(local_params: Sequence[LocalParam], dtypes: Dtypes, mode: Mode) -> list[Reduction]:
+def wrapper_reductions(
+    engines: Sequence[Engine], dtypes: Dtypes, mode: Mode
+) -> list[list[tuple[Collection[int], Reduction]]]:
     """All that a `Sync` takes from the wrappers' settings."""
-    return [_wrapper_reduction(local_param, dtypes, mode) for local_param in local_params]
-
-
-def _wrapper_reduction(local_param: LocalParam, dtypes: Dtypes, mode: Mode) -> Reduction:
-    if local_param.wrapping is None or local_param.wrapping.ignored or mode == "declared":
-        return Reduction()
-    return local_param.wrapping.engine.reduction(local_param.param, dtypes, driven=mode == "driven")
+    return [[] if mode == "declared" else engine.reductions(dtypes, driven=mode == "driven") for engine in engines]
 
 
 def _plan(

@@ -63,7 +63,7 @@ _guards: weakref.WeakKeyDictionary[Control, weakref.ref[Guard]] = weakref.WeakKe
 
 
 def guard_of(control: Control) -> Guard:
-    """The guard that all Steps on these ranks share. Its thread and the interception last while one of them keeps it."""
+    """The guard that all Steps on these ranks share. Its thread and the interception last while one keeps it."""
     guard = _guards[control]() if control in _guards else None
     if guard is None or not guard.is_alive():
         guard = Guard(control)

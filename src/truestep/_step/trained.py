@@ -132,8 +132,7 @@ class Trained:
     def sync(self, mode: Mode) -> Sync:
         # In the user's own loop the wrappers' settings may change at any time, and with them the factors.
         key = mode, tuple(engine.reduces_late for engine in self._engines)
-        own = [] if mode == "driven" else [self._local_params[index] for index in self.indices]
-        reductions = wrapper_reductions(own, self.dtypes, mode)
+        reductions = wrapper_reductions(self._engines, self.dtypes, mode)
         if key not in self._syncs or reductions != self._reductions[key]:
             self._reductions[key] = reductions
             self._syncs[key] = self._layout._sync(self.indices, self.dtypes, mode)

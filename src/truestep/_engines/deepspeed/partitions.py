@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Partitioned(Zero0):
         super().__init__(engine)
         # The parameters that this rank's backwards reached. DeepSpeed gives the others zeros.
         self._reached: set[int] = set()
+        self._ids = frozenset(map(id, engine.parameters()))
 
     @abstractmethod
     def _read_flats(self) -> list[FlatMaster]: ...
@@ -56,8 +57,8 @@ class Partitioned(Zero0):
         master, slot = self._slots[id(param)]
         return Piece(getattr(param, "ds_shape", param.shape), slot.start, slot.of(master))
 
-    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
-        return Reduction(self._ranks, len(self._ranks) if self._engine.gradient_average else 1)
+    def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
+        return [(self._ids, Reduction(self._ranks, len(self._ranks) if self._engine.gradient_average else 1))]
 
     def check(self, dtypes: Dtypes) -> None:
         if self._slots and (dtypes.wire or dtypes.asked or dtypes.grads.keys() & self._slots.keys()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -77,8 +77,8 @@ class Fsdp1(Engine):
     def parameters(self) -> dict[int, Wrapping]:
         return {param: unit.wrapping for param, unit in self._unit_of.items()}
 
-    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
-        return self._unit_of[id(param)].reduction(dtypes)
+    def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
+        return [(unit.positions, unit.reduction(dtypes)) for unit in self._units]
 
     def piece(self, param: torch.Tensor) -> Piece | None:
         unit = self._unit_of[id(param)]

@@ -36,7 +36,7 @@ class Unit:
         self.state, self.handle, self.wrapping = state, state._handle, wrapping
         self.flat = self.handle.flat_param
         self.params: list[torch.Tensor] = list(self.flat._params) if self.handle._use_orig_params else [self.flat]
-        self._position = {id(param): index for index, param in enumerate(self.params)}
+        self.positions = {id(param): index for index, param in enumerate(self.params)}
         self._planned: tuple[Dtypes, Plan | None] | None = None
 
     def plan(self, dtypes: Dtypes) -> Plan | None:
@@ -64,7 +64,7 @@ class Unit:
             self.flat.grad_dtype = self.flat.grad_dtype
 
     def piece(self, param: torch.Tensor) -> Piece:
-        index = self._position[id(param)]
+        index = self.positions[id(param)]
         return Piece(self.flat._shapes[index], self.flat._shard_param_infos[index].intra_param_start_idx or 0, param)
 
     def holds_unreduced(self) -> bool:

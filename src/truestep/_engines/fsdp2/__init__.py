@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,8 +60,8 @@ class Fsdp2(Engine):
             by_mesh.setdefault(id(mesh), Wrapping(self, unit.ranks, tuple(mesh.get_all_groups())))
         return {param: by_mesh[id(unit.group.mesh_info.mesh)] for param, unit in self._unit_of.items()}
 
-    def reduction(self, param: torch.Tensor, dtypes: Dtypes, *, driven: bool) -> Reduction:
-        return self._unit_of[id(param)].reduction(dtypes, driven)
+    def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
+        return [(unit.ids, unit.reduction(dtypes, driven)) for unit in self._units]
 
     def computes_in_fp16(self) -> bool:
         policies = (unit.group.mp_policy for unit in self._units)

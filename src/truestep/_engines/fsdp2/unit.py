@@ -37,6 +37,7 @@ class Unit:
         self.group, self.index = group, index
         self.ranks = tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist()))
         self.zero_sum_weight = own_zero_sum_weight(self.ranks)
+        self.ids = frozenset(id(param.sharded_param) for param in group.fsdp_params)
         self.owes_reduction = False
         self.used: set[int] = set()
         self.filled: set[int] = set()
@@ -64,7 +65,7 @@ class Unit:
 
     def reduction(self, dtypes: Dtypes, driven: bool) -> Reduction:
         ranks = self.ranks
-        if dtypes.wire is not None and self.narrows(dtypes):  # Asked for each parameter, and `narrows` lists them all.
+        if dtypes.wire is not None and self.narrows(dtypes):
             ranks = tuple(sorted(c10d.ranks_of(self.without_replicas.shard_process_group)))
         factor = None if driven else self.group.gradient_divide_factor
         return Reduction(ranks, factor or len(ranks), chosen=factor is not None)

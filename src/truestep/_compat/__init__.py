@@ -8,7 +8,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def replaced(owner: object, **values: Any) -> Iterator[None]:
+def patch(owner: object, /, **values: Any) -> Iterator[None]:
     """Set attributes for a while. A method is shadowed on the instance alone."""
     own = vars(owner)
     before = {name: own[name] for name in values if name in own}
@@ -19,3 +19,9 @@ def replaced(owner: object, **values: Any) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del own[name]
         own.update(before)
+
+
+def assign(owner: object, /, **values: Any) -> None:
+    """Set attributes for good."""
+    for name, value in values.items():
+        setattr(owner, name, value)

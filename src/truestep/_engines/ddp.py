@@ -18,7 +18,7 @@ from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._comm import c10d
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 
 
@@ -103,7 +103,7 @@ class Ddp(Engine):
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         self._unused = set()
-        disarmed = replaced(
+        disarmed = patch(
             self._ddp,
             require_backward_grad_sync=False,
             require_forward_param_sync=True,
@@ -111,7 +111,7 @@ class Ddp(Engine):
         )
         with disarmed, contextlib.ExitStack() as stack:
             if self._composable_state is not None:
-                stack.enter_context(replaced(self._composable_state, _no_sync=True))
+                stack.enter_context(patch(self._composable_state, _no_sync=True))
             # Once a step, and here, so that a rank whose loss_fn skips the model is not missed by the others.
             if self._ddp.will_sync_module_buffers():
                 self._ddp._sync_buffers()
@@ -122,7 +122,7 @@ class Ddp(Engine):
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
         # A static graph's first backward reduces even when the reducer is not armed.
         disarmed = {"_static_graph_delay_allreduce_enqueued": True} if self._cannot_carry(dtypes) else {}
-        with replaced(self._ddp, **disarmed):
+        with patch(self._ddp, **disarmed):
             yield
 
     def before_own_backward(self, dtypes: Dtypes) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._optimizers.frameworks import OptimizerWrapper, require_known
 
 
@@ -30,7 +30,7 @@ def log_unless_taken(module: Any, name: str, value: float) -> None:
     # Lightning refuses a name that one hook logs in two ways, and a manual step runs inside `training_step`.
     hook = "optimizer_step"
     if not any(each.meta.name == name and each.meta.fx != hook for each in module.trainer._results.values()):
-        with replaced(module, _current_fx_name=hook):
+        with patch(module, _current_fx_name=hook):
             module.log(name, value, on_step=True, on_epoch=False, batch_size=1)
 
 

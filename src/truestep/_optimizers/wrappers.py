@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._optimizers import accelerate, lightning
 from truestep._report import Report
 from truestep.policies import LossScale
@@ -67,7 +67,7 @@ class Hosts:
             if isinstance(self.loss_scale, GradScalerScale):
                 self.loss_scale._read()  # The framework may have loaded a checkpoint.
             self._scaling = contextlib.ExitStack()
-            self._scaling.enter_context(replaced(self._scaler, scale=lambda loss: loss))
+            self._scaling.enter_context(patch(self._scaler, scale=lambda loss: loss))
 
     def stop(self) -> None:
         if self._scaling is not None:

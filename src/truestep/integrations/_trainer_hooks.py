@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._optimizers.frameworks import require_known
 
 _CALLBACKS = ("on_pre_optimizer_step", "on_optimizer_step")
@@ -77,7 +77,7 @@ def require_supported(trainer: Any) -> None:
 
 def window_of(trainer: Any, get_batch_samples: Callable[[], Any]) -> tuple[list[Any], None]:
     """A training window, without Trainer's own count and its collective. Evaluation still uses them."""
-    with replaced(trainer, _get_num_items_in_batch=lambda *_: None):
+    with patch(trainer, _get_num_items_in_batch=lambda *_: None):
         batches, count = get_batch_samples()
     if count is not None:
         raise ValueError(f"truestep's Trainer does not work with {_OWN_COUNT}.")
@@ -88,9 +88,9 @@ def loss_of(trainer: Any, training_step: Callable[[], object]) -> torch.Tensor:
     """Run a `training_step` as if its inputs were the whole batch, and take the loss that it would call backward on."""
     losses: list[torch.Tensor] = []
     with (
-        replaced(trainer.accelerator, backward=lambda loss, **_: losses.append(loss)),
-        replaced(trainer.args, average_tokens_across_devices=False),
-        replaced(trainer, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
+        patch(trainer.accelerator, backward=lambda loss, **_: losses.append(loss)),
+        patch(trainer.args, average_tokens_across_devices=False),
+        patch(trainer, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
     ):
         training_step()
     if len(losses) != 1:
@@ -110,7 +110,7 @@ def refusing_backward(trainer: Any) -> contextlib.AbstractContextManager[None]:
             "be lost. Add that term in compute_loss, or put TrainerMixin before the class that defines training_step."
         )
 
-    return replaced(trainer.accelerator, backward=backward)
+    return patch(trainer.accelerator, backward=backward)
 
 
 @contextlib.contextmanager
@@ -150,7 +150,7 @@ def pass_over_the_loops_step(trainer: Any, events: list[str], stack: contextlib.
         stack.close()
         return control if _CALLBACKS[1] in events else after(args, state, control)
 
-    stack.enter_context(replaced(trainer.optimizer, step=lambda: None))
-    stack.enter_context(replaced(handler, on_optimizer_step=last))
+    stack.enter_context(patch(trainer.optimizer, step=lambda: None))
+    stack.enter_context(patch(handler, on_optimizer_step=last))
     if _CALLBACKS[0] in events:
-        stack.enter_context(replaced(handler, on_pre_optimizer_step=lambda args, state, control: control))
+        stack.enter_context(patch(handler, on_pre_optimizer_step=lambda args, state, control: control))

@@ -15,19 +15,19 @@ from typing import Any, Literal
 import torch
 
 from truestep._comm import c10d
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.base import Dtypes, OptimizerEngine, Scaler, Wrapping
 from truestep._engines.deepspeed.masters import FlatMaster, Slot, has_seen_gradients, held_still
 
 
 def shadowed(owner: object, **values: Any) -> contextlib.AbstractContextManager[None]:
-    """`replaced`, for attributes that must exist: were one renamed, DeepSpeed would quietly go on using it."""
+    """`patch`, for attributes that must exist: were one renamed, DeepSpeed would quietly go on using it."""
     if missing := [name for name in values if not hasattr(owner, name)]:
         raise RuntimeError(
             f"This version of DeepSpeed has no {type(owner).__name__}.{missing[0]}, which truestep relies on. Install "
             "the version that truestep's deepspeed extra names."
         )
-    return replaced(owner, **values)
+    return patch(owner, **values)
 
 
 def nothing(*_: object, **__: object) -> None:
@@ -219,7 +219,7 @@ class Zero0(OptimizerEngine):
 
         def unclipped(*args: object) -> None:
             del engine._take_model_step
-            limit = replaced(self._wrapper, clip_grad=0.0)
+            limit = patch(self._wrapper, clip_grad=0.0)
             with shadowed(engine, gradient_clipping=lambda: 0.0), limit:
                 engine._take_model_step(*args)
 

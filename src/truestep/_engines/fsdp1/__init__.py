@@ -15,7 +15,7 @@ from torch.distributed.utils import _free_storage
 
 from truestep._comm import c10d
 from truestep._comm.checksums import Order, own_zero_sum_weight
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.base import Dtypes, Engine, Piece, Reduction, Usage, Wrapping
 from truestep._engines.fsdp1.flat import FlatTensor
 from truestep._engines.fsdp1.lost_gradients import LostGradientFixes
@@ -118,7 +118,7 @@ class Fsdp1(Engine):
         self._reached, self._order = set(), Order()
         with self.in_own_loop(dtypes), contextlib.ExitStack() as stack:
             for state in self._states:
-                stack.enter_context(replaced(state, _sync_gradients=True))
+                stack.enter_context(patch(state, _sync_gradients=True))
             for index, unit in enumerate(self._units):
                 handle, turn = (
                     unit.handle,
@@ -126,9 +126,7 @@ class Fsdp1(Engine):
                 )
                 views = functools.partial(self._use_views, unit, turn, handle._use_unsharded_views)
                 backward = functools.partial(self._start_backward, turn, handle.prepare_gradient_for_backward)
-                stack.enter_context(
-                    replaced(handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward)
-                )
+                stack.enter_context(patch(handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward))
             yield
 
     @contextlib.contextmanager

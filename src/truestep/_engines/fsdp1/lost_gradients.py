@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.fsdp1.unit import Unit
 from truestep._torch import grad_hooks
 
@@ -45,7 +45,7 @@ class LostGradientFixes:
         whole = handle._use_orig_params and not handle.uses_sharded_strategy
         direct = [param for param in self._unit.params if whole and param.requires_grad]
         with (
-            replaced(handle, **overrides),
+            patch(handle, **overrides),
             grad_hooks.after_accumulating(direct, functools.partial(self._arrived, reduced_by_fsdp)),
         ):
             yield

@@ -16,7 +16,7 @@ import torch
 from torch.distributed.algorithms._comm_hooks import LOW_PRECISION_HOOKS
 
 from truestep._comm import wire
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.base import Dtypes, Piece, Reduction, Wrapping
 from truestep._engines.fsdp1 import wide_views
 
@@ -95,8 +95,8 @@ class Unit:
         hooks: list[Any] = LOW_PRECISION_HOOKS
         if _reduce not in hooks:
             hooks.append(_reduce)
-        hook = replaced(self.state, _comm_hook=_reduce, _comm_hook_state=plan)
-        with hook, replaced(handle, **overrides):
+        hook = patch(self.state, _comm_hook=_reduce, _comm_hook_state=plan)
+        with hook, patch(handle, **overrides):
             yield
 
     def _prepare(self, plan: Plan, prepare: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from torch.distributed._composable_state import _get_module_state, _module_state
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from truestep._comm.checksums import Order
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 from truestep._engines.fsdp2.reset import reset_group, reset_state
 from truestep._engines.fsdp2.unit import Unit
@@ -86,10 +86,10 @@ class Fsdp2(Engine):
         self._order = Order()
         with contextlib.ExitStack() as stack:
             for context in {id(state._state_ctx): state._state_ctx for state in self._states}.values():
-                stack.enter_context(replaced(context, is_last_backward=True))
+                stack.enter_context(patch(context, is_last_backward=True))
             for unit in self._units:
                 unit.owes_reduction, unit.used, unit.filled = False, set(), set()
-                settings = replaced(
+                settings = patch(
                     unit.group,
                     reduce_grads=True,
                     all_reduce_grads=True,

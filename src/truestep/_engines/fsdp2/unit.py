@@ -13,7 +13,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, Train
 
 from truestep._comm import c10d, wire
 from truestep._comm.checksums import own_zero_sum_weight
-from truestep._compat import replaced
+from truestep._compat import patch
 from truestep._engines.base import Dtypes, Reduction
 from truestep._torch import dtensor
 
@@ -80,7 +80,7 @@ class Unit:
         def reduce() -> None:
             if dtype is not None and not group.reduce_grads:
                 self.accumulate_unsharded()
-            with replaced(group, **settings):
+            with patch(group, **settings):
                 post_backward()
 
         def wait_and_set_dtype() -> None:
@@ -92,7 +92,7 @@ class Unit:
             overrides["wait_for_unshard"] = wait_and_set_dtype
             self._set_unsharded_grad_dtype(dtype)
         try:
-            with replaced(group, **overrides):
+            with patch(group, **overrides):
                 yield
         finally:
             if dtype is not None:

@@ -18,7 +18,7 @@ from kernel_cases import FLOATS, forms, random
 
 from truestep import _kernels
 from truestep._kernels import Pinned, _cpu, any_wide, scale_, squares, surely_apart
-from truestep._kernels._cpu import _compile, _driver, _table, _threads
+from truestep._kernels._cpu import _compile, _driver, _table
 
 CPU = torch.device("cpu")
 
@@ -98,7 +98,7 @@ def test_works_alone_when_no_thread_can_start(set_threads, monkeypatch, large):
     expected = squares(large, CPU).tolist()
     closed = ThreadPoolExecutor()
     closed.shutdown()
-    monkeypatch.setattr(_threads, "_pool", lambda process: closed)
+    monkeypatch.setattr(_driver, "_pool", lambda process: closed)
     assert squares(large, CPU).tolist() == expected
 
 
@@ -108,7 +108,8 @@ def test_a_forked_child_has_helpers_of_its_own(set_threads, large):
     expected = squares(large, CPU).tolist()
 
     def in_child():
-        _threads.share(threading.Barrier(3, timeout=20).wait, 3)
+        everyone = threading.Barrier(3, timeout=20)
+        _driver._run(lambda *_: everyone.wait(), large, _table.describe(large)[0])
         assert squares(large, CPU).tolist() == expected
 
     child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)

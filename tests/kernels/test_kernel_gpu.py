@@ -11,7 +11,7 @@ import torch
 from kernel_cases import assert_same, forms, random
 
 from truestep._kernels import _cpu, _gpu, _plain, norms, scale_, squares, squares_and_zeros
-from truestep._kernels._fold import Fold
+from truestep._kernels._common import Fold
 
 triton = pytest.importorskip("triton")
 

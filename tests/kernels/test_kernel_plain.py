@@ -52,8 +52,6 @@ def test_chunks_of_any_strides(dims, size):
 def test_bad_arguments():
     with pytest.raises(ValueError, match="at least 1"):
         next(chunks(torch.ones(3), 0))
-    with pytest.raises(ValueError, match="nan"):
-        norms([torch.ones(3)], math.nan, CPU)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +94,7 @@ def test_mps():
     assert_same(squares_and_zeros([on_device], CPU), squares_and_zeros([tensor], CPU), 1e-14)
 
 
-@pytest.mark.parametrize("p", [2, 1, math.inf, 0, 3, -2])
+@pytest.mark.parametrize("p", [2, 1, math.inf, 3, -2])
 def test_small_tensors_give_together_what_they_give_alone(monkeypatch, p):
     monkeypatch.setattr(_cpu, "load", lambda: None)
     monkeypatch.setattr(_plain, "_CPU_BLOCK", 100)

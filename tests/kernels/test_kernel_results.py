@@ -9,14 +9,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kernel_cases import DTYPES, FLOATS, assert_same, dense, exact_squares, forms, random, scaled
 
-from truestep._kernels import _cpu, _dispatch, _gpu, _plain, norms, scale_, squares, squares_and_zeros
+from truestep._kernels import Pinned, _cpu, _dispatch, _gpu, _plain, norms, scale_, squares, squares_and_zeros
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PATHS = ["triton on cpu"] if INTERPRETED else ["plain", "numba", *(["cuda"] if torch.cuda.is_available() else [])]
 # The interpreter takes milliseconds for each tensor, and other tests give it every dtype.
 MIXED = [torch.bfloat16, torch.complex64] if INTERPRETED else DTYPES
 # The other orders never reach a kernel.
-ORDERS = [1, 2, math.inf] if INTERPRETED else [1, 2, math.inf, -math.inf, 0, 0.5, 3, 100, -1.5]
+ORDERS = [1, 2, math.inf] if INTERPRETED else [1, 2, math.inf, -math.inf, 0.5, 3, 100, -1.5]
 # A kernel that falls back would pass every test without having run.
 pytestmark = pytest.mark.filterwarnings("error:truestep's")
 
@@ -182,7 +182,7 @@ def test_factors_that_stay_on_the_device(device, factors):
     unread = vector(factors).to(device).expand(len(tensors))
     expected = [scaled(tensor, factor) for tensor, factor in zip(tensors, unread.tolist(), strict=True)]
     one_by_one = [tensor.clone() for tensor in tensors]
-    _dispatch._scale_unread_(tensors, unread)
+    _dispatch._scale_unread_(Pinned(tensors), unread)
     for tensor, factor in zip(one_by_one, unread, strict=True):
         _plain.scale_(tensor, factor)
     assert_same(tensors, expected)

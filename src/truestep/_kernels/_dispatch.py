@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep._kernels import _cpu, _gpu, _plain
-from truestep._kernels._fold import Fold
-from truestep._kernels._transfer import move, upload
+from truestep._kernels._common import Fold, Pinned, move, pinned, upload
 
 # The indices of some tensors, and their results along the last dimension.
 _Part = tuple[list[int], Tensor]
@@ -31,9 +30,7 @@ def squares_and_zeros(tensors: Sequence[Tensor], device: torch.device) -> tuple[
 
 
 def norms(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tensor:
-    """Return each tensor's p-norm as a float64 vector on `device`. An empty tensor gives 0, or inf for p < 0."""
-    if math.isnan(p):
-        raise ValueError("p must be a number, got nan")
+    """Return each tensor's p-norm (p ≠ 0) as a float64 vector on `device`. An empty one gives 0, or inf for p < 0."""
     if p not in _NORM_FOLDS:
         results = torch.empty(len(tensors), dtype=torch.float64, device=device)
         return _place(results, _run_plain(tensors, range(len(tensors)), lambda batch: _plain.norms(batch, p)))
@@ -51,62 +48,63 @@ def scale_(tensors: Sequence[Tensor], factor: float | Sequence[float] | Tensor) 
         if factor.shape not in ((), (len(tensors),)):
             raise ValueError(f"expected one factor or {len(tensors)}, got shape {tuple(factor.shape)}")
         if not factor.is_cpu:
-            return _scale_unread_(tensors, factor.detach().double().expand(len(tensors)))
+            return _scale_unread_(pinned(tensors), factor.detach().double().expand(len(tensors)))
     known = factor.tolist() if isinstance(factor, Tensor) else factor
     if not isinstance(known, Sequence):
         if known != 1:
-            _scale_known_(tensors, float(known))
+            _scale_known_(pinned(tensors), float(known))
     elif len(known) != len(tensors):
         raise ValueError(f"expected one factor or {len(tensors)}, got {len(known)}")
     elif 1.0 in known:
         changing = [index for index, number in enumerate(known) if number != 1]
-        _scale_known_([tensors[index] for index in changing], [known[index] for index in changing])
+        _scale_known_(Pinned(tensors[index] for index in changing), [known[index] for index in changing])
     else:
-        _scale_known_(tensors, known)
+        _scale_known_(pinned(tensors), known)
 
 
 def any_wide(tensors: Sequence[Tensor]) -> bool:
     """Tell whether any tensor holds float64 numbers, real or complex."""
-    cpu = _cpu_driver(tensors)
+    cpu = _cpu_driver(tensors := pinned(tensors))
     found, left = cpu.has_float64(tensors) if cpu else (False, range(len(tensors)))
     return found or any(tensors[index].dtype in _WIDE_DTYPES for index in left)
 
 
 def surely_apart(tensors: Sequence[Tensor]) -> bool:
     """Tell whether no two tensors overlap, where that is quick to find out. True is certain."""
-    cpu = _cpu_driver(tensors)
+    cpu = _cpu_driver(tensors := pinned(tensors))
     return bool(cpu and cpu.are_apart(tensors))
 
 
 def _fold(tensors: Sequence[Tensor], fold: Fold, device: torch.device) -> Tensor:
+    tensors = pinned(tensors)
     if cpu := _cpu_driver(tensors):
         on_host, left = cpu.fold(tensors, fold)
         results = move(on_host, device)
+        if not left:
+            return results
     else:
         results, left = torch.empty(2, len(tensors), dtype=torch.float64, device=device), range(len(tensors))
     launches, left = _gpu.assign(tensors, left, fold)
-    parts = [(indices, gpu.fold([tensors[index] for index in indices], fold)) for gpu, indices in launches]
+    parts = [(indices, gpu.fold(group, fold)) for gpu, indices, group in launches]
     return _place(results, parts + _run_plain(tensors, left, lambda batch: _plain.fold(batch, fold)))
 
 
-def _scale_known_(tensors: Sequence[Tensor], factor: float | Sequence[float]) -> None:
+def _scale_known_(tensors: Pinned, factor: float | Sequence[float]) -> None:
     cpu = _cpu_driver(tensors)
     left = cpu.scale_(tensors, factor) if cpu else range(len(tensors))
     if not left:
         return
     factors = factor if isinstance(factor, Sequence) else [factor] * len(tensors)
     launches, left = _gpu.assign(tensors, left, None)
-    for gpu, indices in launches:
-        group = [tensors[index] for index in indices]
+    for gpu, indices, group in launches:
         gpu.scale_(group, upload([factors[index] for index in indices], torch.float64, group[0].device))
     for index in left:
         _plain.scale_(tensors[index], factors[index])
 
 
-def _scale_unread_(tensors: Sequence[Tensor], factors: Tensor) -> None:
+def _scale_unread_(tensors: Pinned, factors: Tensor) -> None:
     launches, left = _gpu.assign(tensors, range(len(tensors)), None)
-    for gpu, indices in launches:
-        group = [tensors[index] for index in indices]
+    for gpu, indices, group in launches:
         gpu.scale_(group, _select(factors, indices).to(group[0].device))
     # Gradients that were offloaded to the host cannot be scaled without waiting, so wait once for all of them.
     on_host = [index for index in left if tensors[index].is_cpu]
@@ -117,9 +115,9 @@ def _scale_unread_(tensors: Sequence[Tensor], factors: Tensor) -> None:
             _plain.scale_(tensors[index], factors[index])
 
 
-def _cpu_driver(tensors: Sequence[Tensor]) -> ModuleType | None:
+def _cpu_driver(tensors: Pinned) -> ModuleType | None:
     """Load Numba only for a job that has a use for it."""
-    return _cpu.load() if any(tensor.is_cpu for tensor in tensors) else None
+    return _cpu.load() if tensors.any_on_cpu else None
 
 
 def _select(factors: Tensor, indices: list[int]) -> Tensor:

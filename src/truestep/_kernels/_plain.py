@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from truestep._kernels import _views
-from truestep._kernels._fold import Fold
+from truestep._kernels._common import Fold
 
 # Small enough to stay in a CPU's cache. Elsewhere a block has to be large enough to pay for its launches.
 _CPU_BLOCK = 1 << 16
@@ -55,8 +55,6 @@ def fold(batch: Sequence[Tensor], fold: Fold) -> Tensor:
 def norms(batch: Sequence[Tensor], p: float) -> Tensor:
     """Return float64 `[n]` p-norms."""
     values = _values(batch)
-    if p == 0:
-        return sum((torch.where(rows > 0, 1.0, rows).sum(1) for rows in _magnitudes(values)), _full(0.0, batch))
     unit = _largest(values) if p > 0 else _smallest(values, absent=values[0].numel() < batch[0].numel())
     if math.isinf(p):
         return unit

@@ -6,7 +6,7 @@ import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,8 @@ class NormWeights(NamedTuple):
     weights: torch.Tensor
     # Rows: one over the number of copies; a weight that sums to zero over the copies; 1 until they are checked.
     matrix: torch.Tensor
+    # What the norm has worked out from these, under keys of its own. It is dropped with them.
+    plans: dict[object, Any]
 
 
 class Copies:
@@ -67,9 +69,9 @@ class Copies:
                 [zero_sum_weight(s.position, len(s.holders)) / len(s.holders) ** 2 for s in placements],
                 [s.copied in self._unchecked for s in placements],
             ]
-            weights = torch.tensor([s.weight for s in placements], dtype=torch.int64, device=CPU)
-            matrix = torch.tensor(rows, dtype=torch.float64, device=CPU)
-            norm_weights = NormWeights(*(tensor.to(self.device, non_blocking=True) for tensor in (weights, matrix)))
+            weights = _kernels.upload([s.weight for s in placements], torch.int64, self.device)
+            matrix = torch.tensor(rows, dtype=torch.float64, device=CPU).to(self.device, non_blocking=True)
+            norm_weights = NormWeights(weights, matrix, {})
             if len(self._norm_weights) >= 16:
                 self._norm_weights.clear()
             self._norm_weights[indices] = norm_weights

@@ -10,9 +10,8 @@ import torch
 from truestep import _kernels
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
-from truestep._norm import kept
-from truestep._norm.measure import Measured, local_grads, measure
-from truestep._norm.scope import Parameters
+from truestep._norm.measure import local_grads, norm_and_grads, present
+from truestep._norm.scope import Parameters, Scope
 
 # torch adds this to the norm before dividing by it.
 EPSILON = 1e-6
@@ -36,8 +35,9 @@ def grad_norm(parameters: Parameters, norm_type: float = 2.0, *, layout: Layout 
     >>> grad_norm(weight)
     tensor(5.)
     """
-    take = kept.measure if kept.applies(parameters) else measure
-    return _result(take(parameters, norm_type, layout, lambda: None))
+    scope = Scope(parameters, layout, norm_type)
+    norm, _, has_float64 = norm_and_grads(scope)
+    return _result(norm, scope, has_float64)
 
 
 def clip_grad_norm_(
@@ -59,27 +59,28 @@ def clip_grad_norm_(
     >>> clip_grad_norm_(weight, 1.0), weight.grad
     (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    take = kept.measure if kept.applies(parameters) else measure
-    measured = take(parameters, norm_type, layout, lambda: checked_limit(max_norm, "max_norm"))
-    norm, grads, limit = measured.norm, measured.grads, float(max_norm)
+    scope = Scope(parameters, layout, norm_type, lambda: checked_limit(max_norm, "max_norm"))
+    norm, grads, has_float64 = norm_and_grads(scope)
+    limit = float(max_norm)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"The total norm of order {float(norm_type)} for gradients from `parameters` is non-finite, so it cannot "
             "be clipped. The gradients are unchanged. Pass error_if_nonfinite=False to get the norm back instead."
         )
-    kept.forgo_clipping(parameters)
+    for engine in scope.engines or ():
+        engine.forgo_clipping()
     factor: float | torch.Tensor
     if norm.is_cpu:
         factor = clip_factor(norm.item(), limit)
         if factor == 1:
-            return _result(measured)
+            return _result(norm, scope, has_float64)
     else:
         factor = torch.where(norm.isfinite(), (limit / (norm + EPSILON)).clamp(max=1), 1)
     if not _kernels.surely_apart(grads) and aliases.start_together(grads):
-        aliases.separate(measured.params)
-        grads = [grad for grad in local_grads(measured.params) if grad is not None]
+        aliases.separate(scope.params)
+        grads = present(local_grads(scope.params))
     _kernels.scale_(grads, factor)
-    return _result(measured)
+    return _result(norm, scope, has_float64)
 
 
 def clip_factor(norm: float, limit: float) -> float:
@@ -94,6 +95,6 @@ def checked_limit(limit: object, name: str) -> float:
     return float(limit)
 
 
-def _result(measured: Measured) -> torch.Tensor:
-    device = measured.params[0].device if measured.params else measured.norm.device
-    return measured.norm.to(torch.float64 if measured.has_float64 else torch.float32).to(device)
+def _result(norm: torch.Tensor, scope: Scope, has_float64: bool) -> torch.Tensor:
+    device = scope.params[0].device if scope.params else norm.device
+    return norm.to(torch.float64 if has_float64 else torch.float32).to(device)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 
@@ -13,9 +15,7 @@ from truestep._engines import is_flattened
 from truestep._errors import LayoutError
 from truestep._layout.layout import Layout
 from truestep._norm.sums import LocalGradients, Sums
-from truestep._norm.units import OutputUnits, local_weight, units_of
-from truestep._norm.unitwise import cap_units_
-from truestep._torch import dtensor
+from truestep._norm.units import SMALL, UnitClipper, units_of
 
 _TOPIC = "setting up a clipping policy"
 
@@ -46,15 +46,15 @@ class Weights:
         with self._layout._control.raise_on_all(_TOPIC, LayoutError):
             if any(is_flattened(local_param.param) for local_param in self._local_params):
                 raise LayoutError(
-                    f"{policy} treats parameters apart, but FSDP1 has merged them. Pass use_orig_params=True."
+                    f"{policy} treats parameters apart, but a wrapper has merged them. Pass it use_orig_params=True."
                 )
 
-    def units(self, cut_along: Mapping[str, int | None]) -> list[OutputUnits]:
-        """Where the output units of each of this rank's parameters lie."""
+    def unit_clipper(self, cut_along: Mapping[str, int | None]) -> UnitClipper:
+        """Finds where the output units of each of this rank's parameters lie."""
         found, groups = [], {}
         with self._layout._control.raise_on_all(_TOPIC, LayoutError):
             for index, local_param in enumerate(self._local_params):
-                found.append(units_of(local_param.param, dtensor.local(local_param.param), local_param.wrapping))
+                found.append(units_of(local_param))
                 if local_param.sharded is None:
                     continue
                 dims = [dim for pattern, dim in cut_along.items() if local_param.matches(pattern)]
@@ -70,7 +70,7 @@ class Weights:
         for index, ranks in groups.items():
             if len(ranks) > 1:
                 found[index] = found[index]._replace(groups=(*found[index].groups, self._layout._groups[ranks]))
-        return found
+        return UnitClipper(self._local_params, found)
 
 
 class Gradients:
@@ -83,8 +83,12 @@ class Gradients:
         # Of the order that the policy asked for.
         self.ordered_norm = sums.norm * unscale
 
-    def norms(self) -> dict[str, float]:
+    def norms(self) -> Mapping[str, float]:
         """The L2 norm of each weight that has a gradient."""
+        return self._norms
+
+    @functools.cached_property
+    def _norms(self) -> dict[str, float]:
         return self._sums.norms(self._unscale)
 
     def multiply(self, factor: float) -> None:
@@ -93,38 +97,36 @@ class Gradients:
 
     def multiply_each(self, factors: Mapping[str, float]) -> None:
         """By name; 1 for those left out."""
-        global_layout, local = self._layout._global, self._local
-        names = [global_layout.names[global_layout.placements[index].weight] for index in local.indices]
-        local.factors = [own * factors.get(name, 1.0) for own, name in zip(local.factors, names, strict=True)]
-        self.clipped_norm = math.hypot(*(norm * factors.get(name, 1.0) for name, norm in self.norms().items()))
+        names, placements, local = self._layout._global.names, self._layout._global.placements, self._local
+        own = zip(local.indices, local.factors, strict=True)
+        local.factors = [factor * factors.get(names[placements[index].weight], 1.0) for index, factor in own]
+        self.clipped_norm = math.hypot(*[norm * factors.get(name, 1.0) for name, norm in self._norms.items()])
 
     @torch.no_grad()
     def clamp(self, limit: float) -> None:
         _kernels.scale_(self._local.tensors, self._local.factors)
+        small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = defaultdict(list)
         for grad in self._local.tensors:
             if grad.is_sparse:  # Entries for one element are clamped after they have been added up.
                 summed = grad.coalesce()
                 summed.values().clamp_(-limit, limit)
                 grad.copy_(summed)
+                continue
+            values = torch.view_as_real(grad) if grad.is_complex() else grad
+            if values.numel() <= SMALL:
+                small[values.dtype, values.device].append(values)
             else:
-                values = torch.view_as_real(grad) if grad.is_complex() else grad
                 bound = min(limit, torch.finfo(values.dtype).max)
                 values.clamp_(-bound, bound)
+        for (dtype, _), alike in small.items():
+            torch._foreach_clamp_min_(alike, -min(limit, torch.finfo(dtype).max))
+            torch._foreach_clamp_max_(alike, min(limit, torch.finfo(dtype).max))
         self._measure_again()
 
     @torch.no_grad()
-    def cap_units(self, units: Sequence[OutputUnits], ratio: float, floor: float) -> None:
-        """`units` is what `Weights.units` returned."""
-        local, global_layout, local_params = self._local, self._layout._global, self._layout._local.local_params
-        found = dict(zip(local.indices, zip(local.tensors, local.factors, strict=True), strict=True))
-        # FSDP1 leaves a parameter without a gradient on the ranks that hold none of it. They still join its sums.
-        indices = [
-            index for index, placement in enumerate(global_layout.placements) if self._sums.reached[placement.whole]
-        ]
-        weights = [local_weight(local_params[index].param, local_params[index].wrapping) for index in indices]
-        pairs = [found.get(index, (weight.new_empty(0), 1.0)) for index, weight in zip(indices, weights, strict=True)]
-        grads, factors = [grad for grad, _ in pairs], [factor for _, factor in pairs]
-        cap_units_(grads, factors, weights, [units[index] for index in indices], ratio, floor)
+    def cap_units(self, clipper: UnitClipper, ratio: float, floor: float) -> None:
+        placements, reached = self._layout._global.placements, self._sums.reached
+        clipper.cap_(self._local, [index for index, each in enumerate(placements) if reached[each.whole]], ratio, floor)
         self._measure_again()
 
     def _measure_again(self) -> None:

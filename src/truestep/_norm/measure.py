@@ -1,50 +1,23 @@
-"""The norm of the whole model's gradient, from one read of the local gradients and one collective."""
+"""Measuring the whole model's gradient outside a Step, with one read of the local gradients and one all-reduce."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
 from truestep import _kernels
 from truestep._comm.c10d import CPU
-from truestep._engines import refuse_kept_elsewhere
 from truestep._errors import StepError
 from truestep._layout.copies import Copies
-from truestep._layout.layout import Layout
-from truestep._norm.scope import (
-    Listed,
-    Parameters,
-    indices_in,
-    listed,
-    memory_of,
-    require_layout,
-    resolve,
-    world_control,
-    world_size,
-)
+from truestep._norm.scope import Scope, world_cache
+from truestep._norm.sums import LocalGradients, NormOptions, Sums, combine, local_sums, norm_in
 from truestep._torch import dtensor
 
 _TOPIC = "taking the gradient norm"
 # On an accelerator, so many calls wait for the device while some copies have had only zero gradients.
 _PATIENT_CALLS = 8
-
-
-class Measured(NamedTuple):
-    # 0-d, in float64.
-    norm: torch.Tensor
-    params: list[torch.Tensor]
-    grads: list[torch.Tensor]
-    has_float64: bool
-
-
-def checked_order(norm_type: float | str) -> float:
-    p = float(norm_type)
-    if p == 0 or math.isnan(p):
-        raise ValueError(f"norm_type must be a number other than 0, or inf, not {p}.")
-    return p
 
 
 def local_grads(params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -54,118 +27,103 @@ def local_grads(params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     ]
 
 
-def _present(grads: list[torch.Tensor | None]) -> _kernels.Pinned:
+def present(grads: list[torch.Tensor | None]) -> _kernels.Pinned:
     return _kernels.Pinned([grad for grad in grads if grad is not None])
 
 
-def measure(
-    parameters: Parameters, norm_type: float, layout: Layout | None, validate: Callable[[], object]
-) -> Measured:
-    """`validate` raises on bad arguments. Its error, like any in listing the parameters, is raised on every rank."""
-    alone = (layout._control.size if isinstance(layout, Layout) else world_size()) == 1
-    given, indices, error = Listed([], []), tuple[int, ...](), None
-    p = 2.0
+def sums_on_host(scope: Scope, options: NormOptions, topic: str) -> tuple[Sums, list[torch.Tensor]]:
+    """With the local gradients. Those that an engine keeps are counted without its loss scale."""
+    kept: dict[int, tuple[torch.Tensor | None, float]] = {}
     try:
-        p = checked_order(norm_type)
-        validate()
-        require_layout(layout)
-        given = listed(parameters)
-        refuse_kept_elsewhere(given.params)
-        if layout is not None:
-            indices = indices_in(layout, given.params)
+        for engine in scope.engines or ():
+            factor, grads = 1 / engine.own_loop_scale(), engine.gradients()
+            kept |= {key: (grads.get(key), factor) for key in map(id, engine.trained())}
     except Exception as caught:
-        if alone:
-            raise
-        given, error = Listed([], []), caught
-    if alone:
-        return _alone(given.params, p)
-    if isinstance(layout, Layout):
-        return _Call(layout._copies, given.params, indices, p, flag=error is not None).finish(error, layout._advice)
-    return _without_layout(given, p, error)
+        scope.error = scope.error or caught
+    copies, indices = scope.agree(topic)
+    found, reached = LocalGradients(), []
+    for index, param in zip(indices, scope.params, strict=True):
+        grad, factor = kept.get(id(param)) or (dtensor.local_grad(param), 1.0)
+        if grad is not None:
+            reached.append(index)
+            found.tensors.append(grad)
+            found.factors.append(factor)
+    found.indices = found.reached = tuple(reached)
+    sums = Sums(copies.add_up(local_sums(copies, found, options)).cpu(), copies, options)
+    if copies.in_doubt(sums.total, sums.drift, sums.unchecked):
+        copies.check_gradients(found.indices, found.tensors, scope.advice())
+    return sums, found.tensors
 
 
-def _alone(params: list[torch.Tensor], p: float) -> Measured:
-    grads = _present(local_grads(params))
-    device = CPU if not grads or grads[0].device.type == "mps" else grads[0].device
-    norm = _kernels.squares(grads, device).sum().sqrt() if p == 2 else combine(_kernels.norms(grads, p, device), p)
-    return Measured(norm, params, grads, _kernels.any_wide(grads))
+def norm_and_grads(scope: Scope) -> tuple[torch.Tensor, list[torch.Tensor], bool]:
+    """The norm as a float64 scalar, the local gradients, and whether any rank's are float64."""
+    p = scope.norm_type
+    options = NormOptions(norm_type=p, by_weight=False)
+    if scope.engines is not None:
+        sums, grads = sums_on_host(scope, options, _TOPIC)
+        # Autograd may give two parameters one gradient, which a clip must multiply once.
+        distinct = {g.data_ptr() if g.layout == torch.strided else id(g): g for g in sorted(grads, key=torch.numel)}
+        return torch.tensor(sums.norm, dtype=torch.float64, device=CPU), list(distinct.values()), False
+    if scope.is_alone():
+        scope.raise_error()
+        grads = present(local_grads(scope.params))
+        device = CPU if not grads or grads[0].device.type == "mps" else grads[0].device
+        norm = _kernels.squares(grads, device).sum().sqrt() if p == 2 else combine(_kernels.norms(grads, p, device), p)
+        return norm, grads, _kernels.any_wide(grads)
+    if scope.layout is None:
+        call = _reduce_without_layout(scope, options)
+    else:
+        call = _AllReduce(scope.layout._copies, scope.params, scope.indices, options, flag=scope.error is not None)
+    call.check(scope)
+    return norm_in(call.vector[2:], call.copies, options), call.gradients.tensors, call.copies.global_layout.has_float64
 
 
-def _without_layout(given: Listed, p: float, error: Exception | None) -> Measured:
-    """Use the layout that was inferred for these parameters before, if every rank recalls the same one."""
-    control = world_control()
-    memory = memory_of(control)
+def _reduce_without_layout(scope: Scope, options: NormOptions) -> _AllReduce:
+    """Use the layout that was inferred for these parameters before, if every rank finds the same one."""
+    _, cache = world_cache()
     # Whether they do rides in the norm's own collective, unless reading that would mean waiting for a device.
-    if memory.latest is not None and not memory.on_accelerator:
-        recalled = None if error else memory.recall(given)
-        if recalled is None:
-            _Call(memory.latest.copies, [], (), p, flag=0)
-        elif (call := _Call(recalled.copies, given.params, recalled.indices, p, recalled.serial)).flags_agree():
-            return call.finish(None, str, flagged=False)
-    copies, params, indices = resolve(given.modules or given.params, None, _TOPIC, error)
-    return _Call(copies, params, indices, p, flag=0).finish(None, str)
+    if cache.latest is not None and not cache.on_accelerator:
+        if (found := cache.find(scope)) is None:
+            _AllReduce(cache.latest.copies, [], (), options, flag=0)
+        elif (call := _AllReduce(found.copies, scope.params, found.indices, options, found.serial)).flags_agree():
+            return call
+    copies, indices = scope.agree(_TOPIC)
+    return _AllReduce(copies, scope.params, indices, options, flag=0)
 
 
-class _Call:
-    """One all-reduce of: the squares, two sums that watch the copies, a flag and its square, and for p ≠ 2 a norm
-    for each rank. Those norms are combined afterwards, since their p-th powers could overflow even float64.
-    """
+class _AllReduce:
+    """Of a flag, its square and `local_sums`. With a layout the flag marks an error; without, the inferred layout."""
 
-    def __init__(self, copies: Copies, params: list[torch.Tensor], indices: tuple[int, ...], p: float, flag: int):
-        self._copies, self._params, self._p = copies, params, p
+    def __init__(
+        self, copies: Copies, params: list[torch.Tensor], indices: tuple[int, ...], options: NormOptions, flag: int
+    ) -> None:
         found = local_grads(params)
-        self._grads = _present(found)
-        if len(self._grads) < len(found):
+        grads = present(found)
+        if len(grads) < len(found):
             indices = tuple(index for index, grad in zip(indices, found, strict=True) if grad is not None)
-        self._indices = indices
-        matrix = copies.norm_weights(indices).matrix
-        parts = [matrix @ _kernels.squares(self._grads, copies.device), matrix.new_full((1,), flag)]
-        parts.append(parts[-1].square())
-        if p != 2:
-            parts.append(rank_norms(copies, self._grads, matrix[0], p))
-        self._sums = copies.add_up(torch.cat(parts))
+        self.copies, self.gradients = copies, LocalGradients(indices, grads, [1.0] * len(grads))
+        sums = local_sums(copies, self.gradients, options)
+        self.vector = copies.add_up(torch.cat([sums.new_full((1,), flag), sums.new_full((1,), flag * flag), sums]))
 
     def flags_agree(self) -> bool:
-        flags, squares = self._sums[3:5].tolist()
-        return bool(flags * flags == squares * self._copies.control.size)
+        flags, squares = self.vector[:2].tolist()
+        return bool(flags * flags == squares * self.copies.control.size)
 
-    def finish(self, error: Exception | None, advice: Callable[[], str], *, flagged: bool = True) -> Measured:
-        """Act on what the sums say of errors and of the copies, and return the norm."""
-        copies, watched = self._copies, self._sums[:4]
-        norm = self._sums[0].sqrt() if self._p == 2 else combine(self._sums[5:], self._p)
+    def check(self, scope: Scope) -> None:
+        """Act on what the sums say of errors and of the copies."""
+        copies, watched = self.copies, self.vector[:5]
         copies.calls += 1
         if watched.is_cpu or (copies.calls <= _PATIENT_CALLS and not copies.all_checked):
-            total, drift, unchecked, failed = watched.tolist()
-            if flagged and failed:
-                raise copies.control.share(error)
+            failed, _, total, drift, unchecked = watched.tolist()
+            if failed and scope.layout is not None:
+                raise copies.control.share(scope.error)
         else:
             # The device is not waited for: the last call's sums are read in place of this call's.
-            total, drift, unchecked, failed = copies.exchange_last(watched)
-            if failed and error is None:
+            failed, _, total, drift, unchecked = copies.exchange_last(watched)
+            if failed and scope.error is None:
                 raise StepError("The previous call of the norm failed on one of the ranks, so its result was wrong.")
             if failed:
                 total = math.nan
         if copies.in_doubt(total, drift, unchecked):
-            copies.check_gradients(self._indices, self._grads, advice())
-        if error is not None:
-            raise error
-        return Measured(norm, self._params, self._grads, copies.global_layout.has_float64)
-
-
-def rank_norms(
-    copies: Copies,
-    grads: Sequence[torch.Tensor],
-    norm_weights: torch.Tensor,
-    p: float,
-    factors: torch.Tensor | float = 1.0,
-) -> torch.Tensor:
-    """Zeros, but for this rank's part of the p-norm at its index. `combine` takes the sum of these over the ranks."""
-    norms = _kernels.norms(grads, p, copies.device) * factors * norm_weights ** (1 / p)
-    slots = norms.new_zeros(copies.control.size)
-    slots[copies.control.index] = combine(norms, p, empty=math.inf if p < 0 else 0.0)
-    return slots
-
-
-def combine(norms: torch.Tensor, p: float, empty: float = 0.0) -> torch.Tensor:
-    """The p-norm of p-norms."""
-    return _kernels.norms([norms], p, norms.device)[0] if len(norms) else norms.new_full((), empty)
+            copies.check_gradients(self.gradients.indices, self.gradients.tensors, scope.advice())
+        scope.raise_error()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep._comm import c10d
 from truestep._comm.control import Control, control_of
-from truestep._engines import Pipeline
+from truestep._engines import Pipeline, optimizer_engines_in, refuse_kept_elsewhere
 from truestep._errors import LayoutError
 from truestep._layout.copies import Copies
 from truestep._layout.layout import Layout, count_copies
@@ -25,32 +25,100 @@ from truestep._torch import dtensor
 Parameters: TypeAlias = "torch.Tensor | Iterable[torch.Tensor] | nn.Module | Iterable[nn.Module] | Pipeline"
 
 
-class Listed(NamedTuple):
-    params: list[torch.Tensor]
-    # Empty unless the caller passed modules.
-    modules: list[nn.Module]
+class Scope:
+    """A call's arguments, as this rank reads them. A fault in them waits in `error` until all ranks can raise it.
+
+    `check` raises on the arguments that are not given here.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        layout: Layout | None,
+        norm_type: float = 2.0,
+        check: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.norm_type = 2.0
+        self.layout = layout if isinstance(layout, Layout) else None
+        # Those that keep the gradients themselves, or None. Looking for them must not use up an iterator.
+        self.engines = optimizer_engines_in(parameters if isinstance(parameters, list | tuple) else [parameters])
+        self.params: list[torch.Tensor] = []
+        # Empty unless the caller passed modules.
+        self.modules: list[nn.Module] = []
+        # Of the parameters in `layout`.
+        self.indices: tuple[int, ...] = ()
+        self.error: Exception | None = None
+        try:
+            self.norm_type = checked_order(norm_type)
+            check()
+            require_layout(layout)
+            params, modules = _params_and_modules(parameters)
+            if self.engines is None:
+                refuse_kept_elsewhere(params)
+            self.indices = () if layout is None else _indices_in(layout, params)
+            self.params, self.modules = params, modules
+        except Exception as caught:
+            self.error = caught
+
+    def is_alone(self) -> bool:
+        return (_world_size() if self.layout is None else self.layout._control.size) == 1
+
+    def advice(self) -> str:
+        return "" if self.layout is None else self.layout._advice()
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def agree(self, topic: str) -> tuple[Copies, tuple[int, ...]]:
+        """Who holds the parameters, and their indices there. One small CPU collective, which also raises `error`."""
+        control, cache = world_cache() if self.layout is None else (self.layout._control, LayoutCache())
+        found = cache.find(self)
+
+        def propose() -> dict[str, int]:
+            self.raise_error()
+            return {} if found is None else {"highest": found.serial, "lowest": -found.serial}
+
+        agreed = control.agree(topic, propose, ["highest", "lowest"])
+        if self.layout is not None:
+            return self.layout._copies, self.indices
+        if found is None or agreed["highest"] != -agreed["lowest"]:
+            found = cache.infer(self, control)
+        return found.copies, found.indices
 
 
-def listed(parameters: Parameters) -> Listed:
+def checked_order(norm_type: float | str) -> float:
+    p = float(norm_type)
+    if p == 0 or math.isnan(p):
+        raise ValueError(f"norm_type must be a number other than 0, or inf, not {p}.")
+    return p
+
+
+def require_layout(layout: object) -> None:
+    if not isinstance(layout, Layout | None):
+        raise TypeError(f"layout= takes a truestep.Layout, not {type(layout).__name__}.")
+
+
+def _params_and_modules(parameters: Any) -> tuple[list[torch.Tensor], list[nn.Module]]:
     """Each parameter once, however it was passed."""
     if isinstance(parameters, Pipeline):
         parameters = parameters._modules
     whole = isinstance(parameters, torch.Tensor | nn.Module) or not isinstance(parameters, Iterable)
-    items = [parameters] if whole else list(parameters)  # type: ignore[arg-type]
+    items = [parameters] if whole else list(parameters)
     kinds = set(map(type, items))
     if all(issubclass(kind, torch.Tensor) for kind in kinds):
-        params, modules = items, list[Any]()
+        params, modules = items, []
     elif all(issubclass(kind, nn.Module) for kind in kinds):
-        params, modules = [param for module in items for param in module.parameters()], items  # type: ignore[union-attr]
+        params, modules = [param for module in items for param in module.parameters()], items
     else:
         found = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise TypeError(f"Expected a tensor, tensors, a module or modules, but got {found}.")
     if len(set(map(id, params))) < len(params):
         params = list({id(param): param for param in params}.values())
-    return Listed(params, modules)  # type: ignore[arg-type]
+    return params, modules
 
 
-def indices_in(layout: Layout, params: list[torch.Tensor]) -> tuple[int, ...]:
+def _indices_in(layout: Layout, params: list[torch.Tensor]) -> tuple[int, ...]:
     try:
         return tuple(map(layout._index.__getitem__, map(id, params)))
     except KeyError:
@@ -61,8 +129,7 @@ def indices_in(layout: Layout, params: list[torch.Tensor]) -> tuple[int, ...]:
         ) from None
 
 
-@dataclass
-class Inferred:
+class InferredLayout(NamedTuple):
     """The layout of parameters that came without one."""
 
     serial: int
@@ -72,98 +139,58 @@ class Inferred:
     first_storage: StorageWeakRef | None
 
 
-@dataclass
-class Memory:
+class LayoutCache:
     """The layouts inferred lately on this rank. It keeps no parameter alive."""
 
-    known: dict[object, Inferred] = field(default_factory=dict)
-    latest: Inferred | None = None
-    on_accelerator: bool = False
+    def __init__(self) -> None:
+        self._known: dict[object, InferredLayout] = {}
+        self.latest: InferredLayout | None = None
+        self.on_accelerator = False
 
-    def recall(self, given: Listed) -> Inferred | None:
-        found = self.known.get(_key(given))
+    def find(self, scope: Scope) -> InferredLayout | None:
+        found = None if scope.error or not self._known else self._known.get(_key(scope))
         return None if found is None or (found.first_storage and found.first_storage.expired()) else found
 
-    def infer(self, given: Listed, control: Control) -> Inferred:
+    def infer(self, scope: Scope, control: Control) -> InferredLayout:
         """A collective."""
         local_layout = LocalLayout(control.ranks)
         with control.raise_on_all("working out a layout", LayoutError):
-            if given.modules:
-                local_layout.read_modules(given.modules, range(len(given.modules)))
+            if scope.modules:
+                local_layout.read_modules(scope.modules, range(len(scope.modules)))
+                # Reading them has put sharded parameters back in the place of gathered ones.
+                scope.params, _ = _params_and_modules(scope.modules)
             else:
-                local_layout.read_tensors(given.params)
+                local_layout.read_tensors(scope.params)
             position = {id(local_param.param): index for index, local_param in enumerate(local_layout.local_params)}
-            if given.modules:  # Reading the modules has put FSDP's sharded parameters back.
-                given.params[:] = listed(given.modules).params
-            indices = tuple(position[id(param)] for param in given.params)
-        first = next((v for v in map(dtensor.local, given.params) if v.layout == torch.strided), None)
+            indices = tuple(position[id(param)] for param in scope.params)
+        first = next((v for v in map(dtensor.local, scope.params) if v.layout == torch.strided), None)
         storage = None if first is None else StorageWeakRef(first.untyped_storage())
         serial = 1 if self.latest is None else self.latest.serial % 4093 + 1
-        self.latest = Inferred(serial, count_copies(local_layout, control), indices, storage)
+        self.latest = InferredLayout(serial, count_copies(local_layout, control), indices, storage)
         self.on_accelerator |= self.latest.copies.device.type != "cpu"
-        if len(self.known) >= 16:
-            del self.known[next(iter(self.known))]
-        self.known[_key(given)] = self.latest
+        if len(self._known) >= 16:
+            del self._known[next(iter(self._known))]
+        self._known[_key(scope)] = self.latest
         return self.latest
 
 
-def _key(given: Listed) -> object:
-    spreads = {dtensor.spread_key(param) for param in given.params[:1] if isinstance(param, DTensor)}
-    return tuple(map(id, given.params)), tuple(map(id, given.modules)), *spreads
+def _key(scope: Scope) -> object:
+    spreads = {dtensor.spread_key(param) for param in scope.params[:1] if isinstance(param, DTensor)}
+    return tuple(map(id, scope.params)), tuple(map(id, scope.modules)), *spreads
 
 
-_memories: weakref.WeakKeyDictionary[Control, Memory] = weakref.WeakKeyDictionary()
-_memory_alone = Memory()
-_world_controls: weakref.WeakKeyDictionary[dist.ProcessGroup, Control] = weakref.WeakKeyDictionary()
+_cache_alone = LayoutCache()
+_world_caches: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Control, LayoutCache]] = weakref.WeakKeyDictionary()
 
 
-def world_size() -> int:
+def _world_size() -> int:
     return dist.get_world_size() if c10d.is_running() else 1
 
 
-def world_control() -> Control:
-    """Remembered, since listing the world's ranks at every call would take time in proportion to their number."""
-    if world_size() == 1:
-        return control_of((0,))
-    if (world := c10d.world()) not in _world_controls:
-        _world_controls[world] = control_of(c10d.world_ranks())
-    return _world_controls[world]
-
-
-def memory_of(control: Control) -> Memory:
-    return _memories.setdefault(control, Memory()) if control.size > 1 else _memory_alone
-
-
-def resolve(
-    parameters: Parameters, layout: Layout | None, topic: str, error: Exception | None = None
-) -> tuple[Copies, list[torch.Tensor], tuple[int, ...]]:
-    """The parameters, with who holds them and their indices there. Costs one small CPU collective.
-
-    `error`, like any in listing the parameters, is raised on every rank.
-    """
-    control = layout._control if isinstance(layout, Layout) else world_control()
-    memory, given, indices, recalled = memory_of(control), Listed([], []), tuple[int, ...](), None
-
-    def propose() -> dict[str, int]:
-        nonlocal given, indices, recalled
-        if error is not None:
-            raise error
-        require_layout(layout)
-        given = listed(parameters)
-        if layout is not None:
-            indices = indices_in(layout, given.params)
-        recalled = memory.recall(given) if layout is None else None
-        serial = 0 if recalled is None else recalled.serial
-        return {"highest": serial, "lowest": -serial}
-
-    agreed = control.agree(topic, propose, ["highest", "lowest"])
-    if layout is not None:
-        return layout._copies, given.params, indices
-    if recalled is None or agreed["highest"] != -agreed["lowest"]:
-        recalled = memory.infer(given, control)
-    return recalled.copies, given.params, recalled.indices
-
-
-def require_layout(layout: object) -> None:
-    if not isinstance(layout, Layout | None):
-        raise TypeError(f"layout= takes a truestep.Layout, not {type(layout).__name__}.")
+def world_cache() -> tuple[Control, LayoutCache]:
+    """With the world's control, since listing its ranks at every call would take time in proportion to their number."""
+    if _world_size() == 1:
+        return control_of((0,)), _cache_alone
+    if (world := c10d.world()) not in _world_caches:
+        _world_caches[world] = control_of(c10d.world_ranks()), LayoutCache()
+    return _world_caches[world]

@@ -8,10 +8,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from truestep._layout.layout import Layout
-from truestep._norm import kept
-from truestep._norm.measure import local_grads
-from truestep._norm.scope import Parameters, resolve
-from truestep._norm.sums import LocalGradients, NormOptions, Sums, local_sums
+from truestep._norm.measure import sums_on_host
+from truestep._norm.scope import Parameters, Scope
+from truestep._norm.sums import NormOptions, Sums
 
 
 @dataclass(frozen=True)
@@ -59,13 +58,5 @@ def grad_stats(model: Parameters, *, layout: Layout | None = None) -> GradStats:
     >>> stats.norms, stats.zeros, stats.nonfinite
     ({'weight': 3.0, 'bias': 1.0}, 1, [])
     """
-    if kept.applies(model):
-        return stats_of(kept.sums_of(model, layout, lambda: NormOptions(zeros=True))[0])
-    copies, params, indices = resolve(model, layout, "taking gradient statistics")
-    found = {index: grad for index, grad in zip(indices, local_grads(params), strict=True) if grad is not None}
-    gradients = LocalGradients(tuple(found), list(found.values()), [1.0] * len(found), list(found))
-    wanted = NormOptions(zeros=True)
-    sums = Sums(copies.add_up(local_sums(copies, gradients, wanted)).cpu(), copies, wanted)
-    if copies.in_doubt(sums.total, sums.drift, sums.unchecked):
-        copies.check_gradients(gradients.indices, gradients.tensors, layout._advice() if layout else "")
+    sums, _ = sums_on_host(Scope(model, layout), NormOptions(zeros=True), "taking gradient statistics")
     return stats_of(sums)

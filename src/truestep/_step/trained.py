@@ -162,7 +162,7 @@ class Trained:
         engines = self._engines if driven else []
         unused = sync.unused().union(*(engine.usage().unused for engine in engines))
         elsewhere = set[int]().union(*(engine.usage().reached for engine in engines))
-        found, indices = LocalGradients(), []
+        found, indices, reached = LocalGradients(), [], []
         for index, param, factor in zip(self.indices, self.params, sync.factors, strict=True):
             grad = dtensor.local_grad(param)
             if grad is not None:
@@ -170,8 +170,8 @@ class Trained:
                 found.tensors.append(grad)
                 found.factors.append(factor)
             if (grad is not None and id(param) not in unused) or id(param) in elsewhere:
-                found.reached.append(index)
-        found.indices = tuple(indices)
+                reached.append(index)
+        found.indices, found.reached = tuple(indices), reached
         return found
 
     def check_dtypes(self) -> None:

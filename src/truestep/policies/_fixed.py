@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from truestep._norm.clip import checked_limit, clip_factor
 from truestep._norm.gradients import Gradients, Weights
-from truestep._norm.measure import checked_order
-from truestep._norm.units import OutputUnits
+from truestep._norm.scope import checked_order
+from truestep._norm.units import UnitClipper
 from truestep.policies._base import Clip
 
 
@@ -91,15 +91,15 @@ class AGC(Clip):
     ) -> None:
         self._ratio, self._floor = checked_limit(ratio, "ratio"), checked_limit(floor, "floor")
         self._cut_along = dict(cut_along or {})
-        self._units: list[OutputUnits] | None = None
+        self._clipper: UnitClipper | None = None
         super().__init__(ratio=self._ratio, floor=self._floor, cut_along=self._cut_along)
 
     def _bind(self, weights: Weights) -> None:
         weights.require_apart("AGC")
         for pattern in self._cut_along:
             weights.matching(pattern)
-        self._units = weights.units(self._cut_along)
+        self._clipper = weights.unit_clipper(self._cut_along)
 
     def _clip(self, gradients: Gradients) -> None:
-        assert self._units is not None
-        gradients.cap_units(self._units, self._ratio, self._floor)
+        assert self._clipper is not None
+        gradients.cap_units(self._clipper, self._ratio, self._floor)

@@ -45,6 +45,6 @@ def _target() -> tuple[str, str, str]:
 def _digest() -> str:
     digest = hashlib.sha256(repr((numba.__version__, _target())).encode())
     here = Path(__file__).parent
-    for source in [here.parent / "_fold.py", *sorted(here.glob("*.py"))]:
+    for source in [here.parent / "_common.py", *sorted(here.glob("*.py"))]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -11,10 +11,10 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from truestep._kernels._common import Fold
 from truestep._kernels._cpu._compile import kernel
 from truestep._kernels._cpu._table import ADDRESS, BLOCK, COUNT, FIRST_BLOCK, KIND, Table
 from truestep._kernels._cpu._vectors import fold_span, scale_span
-from truestep._kernels._fold import Fold
 
 Floats = NDArray[np.float64]
 Cursor = NDArray[np.int64]

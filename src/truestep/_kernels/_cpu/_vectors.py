@@ -16,8 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from truestep._kernels._common import Fold
 from truestep._kernels._cpu._table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HAS_FLOAT16
-from truestep._kernels._fold import Fold
 
 # Enough independent sums to hide the latency of a multiply-add, and few enough to stay in 16 registers.
 _LANES = 32

@@ -5,37 +5,48 @@ import importlib
 import importlib.util
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from truestep._kernels import _views
-from truestep._kernels._fold import Fold
+from truestep._kernels._common import Fold, Pinned
 
 _DEVICE_TYPE = "cuda"
 _DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
 
 
 def assign(
-    tensors: Sequence[Tensor], indices: Iterable[int], fold: Fold | None
-) -> tuple[list[tuple[ModuleType, list[int]]], list[int]]:
-    """Group indices by device and dtype, each group with its driver, and list those left. No fold means scaling."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for index in indices:
-        tensor = tensors[index]
-        groups[tensor.device, tensor.dtype].append(index)
+    tensors: Pinned, indices: Sequence[int], fold: Fold | None
+) -> tuple[list[tuple[ModuleType, list[int], list[Tensor]]], list[int]]:
+    """Return a driver, indices and tensors for each launch, and those of `indices` left over. No fold means scaling.
+
+    `indices` must include every tensor on a GPU.
+    """
+    if tensors.groups is None:
+        tensors.groups = _groups(tensors)
     launches = []
-    others: list[int] = []
-    for (device, dtype), group in groups.items():
-        driver = load(device, dtype, fold) if _can_launch(device, dtype) else None
-        taken: list[int] = []
-        for index in group:
-            (taken if driver and _views.is_addressable(tensors[index]) else others).append(index)
-        if driver and taken:
-            launches.append((driver, taken))
-    return launches, others
+    for (device, dtype), (taken, group) in tensors.groups.items():
+        if not _is_capturing() and (driver := load(device, dtype, fold)):
+            launches.append((driver, taken, group))
+    if sum(len(taken) for _, taken, _ in launches) == len(indices):
+        return launches, []
+    return launches, sorted(set(indices).difference(*(taken for _, taken, _ in launches)))
+
+
+def _groups(tensors: Pinned) -> dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]:
+    """The tensors that a kernel can take, with their indices."""
+    alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        alike[tensor.device, tensor.dtype].append(index)
+    groups = {}
+    for (device, dtype), indices in alike.items():
+        fits = device.type == _DEVICE_TYPE and dtype in _DTYPES
+        if fits and (taken := [index for index in indices if _views.is_addressable(tensors[index])]):
+            groups[device, dtype] = taken, [tensors[index] for index in taken]
+    return groups
 
 
 @functools.cache
@@ -44,7 +55,8 @@ def load(device: torch.device, dtype: torch.dtype, fold: Fold | None) -> ModuleT
     if importlib.util.find_spec("triton") is None:
         return None
     try:
-        importlib.import_module("truestep._kernels._gpu._check").check(device, dtype, fold)
+        driver = importlib.import_module("truestep._kernels._gpu._driver")
+        driver.check(device, dtype, fold)
     except torch.OutOfMemoryError:
         # This says nothing about the kernel, and must not be remembered.
         raise
@@ -56,11 +68,9 @@ def load(device: torch.device, dtype: torch.dtype, fold: Fold | None) -> ModuleT
             stacklevel=2,
         )
         return None
-    return importlib.import_module("truestep._kernels._gpu._driver")
+    return driver
 
 
-def _can_launch(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != _DEVICE_TYPE or dtype not in _DTYPES:
-        return False
-    # A captured graph would upload the table again on replay, from a buffer that is long gone.
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+def _is_capturing() -> bool:
+    """A captured graph would upload the table again on replay, from a buffer that is long gone."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

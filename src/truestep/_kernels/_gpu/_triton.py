@@ -10,7 +10,7 @@ No atomics are used, so the order of additions is fixed.
 import triton
 import triton.language as tl
 
-from truestep._kernels._fold import Fold
+from truestep._kernels._common import Fold
 
 TILE = tl.constexpr(2048)
 BLOCK = tl.constexpr(32 * 2048)

@@ -10,6 +10,8 @@ from truestep._reducers import Cat, Max, Mean, Min, Sum
 from truestep._report import Report
 from truestep._step.step import Step
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "Cat",
     "GradStats",
@@ -23,6 +25,7 @@ __all__ = [
     "Step",
     "StepError",
     "Sum",
+    "__version__",
     "clip_grad_norm_",
     "grad_norm",
     "grad_stats",

@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from truestep._check import archive, launch
-from truestep._check.errors import CheckError
+from truestep._check import launch
 from truestep._check.progress import Progress
-from truestep._check.recorder import Recorder, rank_and_world
+from truestep._check.recorder import Recorder, archive, rank_and_world
+from truestep._check.recorder.errors import CheckError
 from truestep._check.verdict import Verdict, check_tolerance, judge
 
 __all__ = ["CheckError", "Verdict", "compare", "record", "recording", "run"]

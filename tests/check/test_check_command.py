@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from check_runs import LOOPBACK, SCRIPTS, torchrun
 
-from truestep import check
+from truestep import __version__, check
 from truestep._check.cli import main
 
 PYTHON = shlex.quote(sys.executable)
@@ -66,7 +66,7 @@ def test_check_from_end_to_end():
     Path("site/sitecustomize.py").write_text(
         "import os, sys\n"
         "def note(event, args):\n"
-        "    if event == 'exec' and getattr(args[0], 'co_filename', '').endswith('_check/recorder.py'):\n"
+        "    if event == 'exec' and getattr(args[0], 'co_filename', '').endswith('_check/recorder/__init__.py'):\n"
         "        open(f'{os.getpid()}.recorder', 'w').close()\n"
         "sys.addaudithook(note)\n"
         "open(f'{os.getpid()}.process', 'w').close()\n"
@@ -124,6 +124,12 @@ def test_a_script_that_fails(script, words, capsys):
     out, err = capsys.readouterr()
     assert all(each in err for each in words), err
     assert (out, os.listdir("run")) == ("", [])
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"truestep {__version__}\n"
 
 
 def test_a_command_that_does_not_exist(capsys):

@@ -14,7 +14,7 @@ from torch import nn
 
 from truestep import check
 from truestep._check.cli import main
-from truestep._engines import observe_hooks
+from truestep._check.recorder import hooks
 
 FIXTURE = Path(__file__).with_name("fixtures") / "format-1"
 
@@ -170,7 +170,7 @@ def test_settings_that_take_long_to_show(tmp_path, kind, name, ours, theirs):
     [(nn.Linear, {"matmul"}, "tf32"), (nn.GRU, {"rnn"}, "tf32"), (nn.Linear, {"conv", "rnn"}, "float32")],
 )
 def test_tf32_is_seen_where_hooks_are_not(tmp_path, monkeypatch, kind, kernels, dtype):
-    monkeypatch.setattr(observe_hooks, "uses_tf32", lambda device: kernels)
+    monkeypatch.setattr(hooks, "uses_tf32", lambda device: kernels)
     model = kind(3, 3)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with check.recording(tmp_path):
@@ -181,8 +181,8 @@ def test_tf32_is_seen_where_hooks_are_not(tmp_path, monkeypatch, kind, kernels, 
 
 def test_tf32_is_read_from_the_backends(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
-    assert "rnn" in observe_hooks.uses_tf32(torch.device("cuda"))
-    assert not observe_hooks.uses_tf32(torch.device("cpu"))
+    assert "rnn" in hooks.uses_tf32(torch.device("cuda"))
+    assert not hooks.uses_tf32(torch.device("cpu"))
 
 
 def test_weights_changed_between_steps(good, tmp_path):

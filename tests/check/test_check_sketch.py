@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from truestep._check import archive, sketch
-from truestep._check.sketch import HEAD, PEAK, SQUARES
+from truestep._check.recorder import archive, sketch
+from truestep._check.recorder.sketch import HEAD, PEAK, SQUARES
 
 
 def whole(values, width=sketch.WIDEST):

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import truestep
+
 ROOT = Path(__file__).parents[2]
 
 # torch's own modules are imported first, as some of them add to torch's classes.
@@ -99,15 +101,19 @@ def from_git(source, tmp_path_factory):
     return install(f"git+{source.as_uri()}", tmp_path_factory.mktemp("from_git"))
 
 
-def test_the_wheel_is_pure_typed_python_that_needs_only_torch(wheel):
+def test_the_wheel_is_pure_typed_python_that_needs_only_torch_and_psutil(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
         (metadata,) = (archive.read(name) for name in archive.namelist() if name.endswith("/METADATA"))
     modules = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src").rglob("*.py")}
     assert names == modules | {"truestep/py.typed"}
-    requirements = email.message_from_bytes(metadata).get_all("Requires-Dist")
-    assert [requirement for requirement in requirements if "extra ==" not in requirement] == ["torch>=2.11"]
+    fields = email.message_from_bytes(metadata)
+    assert [each for each in fields.get_all("Requires-Dist") if "extra ==" not in each] == [
+        "psutil>=5.9",
+        "torch>=2.11",
+    ]
+    assert fields["Version"] == truestep.__version__
 
 
 def test_importing_starts_nothing_and_patches_nothing(from_wheel, tmp_path):

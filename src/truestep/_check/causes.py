@@ -8,18 +8,18 @@ from collections.abc import Callable
 import torch
 
 from truestep._check import clips
-from truestep._check.differences import SETTING_TOLERANCE, Comparison, Measured, factor_of, norm, setting_error
+from truestep._check.differences import SETTING_TOLERANCE, Compared, Comparison, factor_of, norm, setting_error
+from truestep._check.recorder.sketch import HEAD, SQUARES
 from truestep._check.recording import Recording
-from truestep._check.sketch import HEAD, SQUARES
 from truestep._check.wording import counted, decimal, factor_text, meanings, some
 
 
-def _names(measured: list[Measured]) -> str:
-    return some(repr(each.pair.name) for each in measured)
+def _names(compared: list[Compared]) -> str:
+    return some(repr(each.pair.name) for each in compared)
 
 
-def _wrong(measured: list[Measured]) -> list[Measured]:
-    return [each for each in measured if not each.fits()]
+def _wrong(compared: list[Compared]) -> list[Compared]:
+    return [each for each in compared if not each.fits()]
 
 
 class Case:
@@ -70,8 +70,8 @@ class Case:
         )
 
     def _non_finite(self) -> str | None:
-        for what, measured in (("gradient", self._now.gradients), ("update", self._now.updates)):
-            if bad := [each for each in measured if not each.theirs.isfinite().all()]:
+        for what, compared in (("gradient", self._now.gradients), ("update", self._now.updates)):
+            if bad := [each for each in compared if not each.theirs.isfinite().all()]:
                 return (
                     f"A non-finite {what} (NaN or inf) in {_names(bad)}: the candidate stepped with it, where the "
                     "reference had a finite one or skipped the step."
@@ -176,7 +176,7 @@ class Case:
         return f"One factor on every gradient: candidate ÷ reference = {self._text(self._factor)}. {hint}"
 
     def _some_factors(self) -> str | None:
-        groups: dict[float, list[Measured]] = {}
+        groups: dict[float, list[Compared]] = {}
         for each in sorted(self._wrong, key=lambda each: -norm(each.ours)):
             factor = next((known for known in groups if each.fits(known)), each.factor)
             if not factor or not each.fits(factor):

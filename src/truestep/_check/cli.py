@@ -13,9 +13,9 @@ import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from truestep import check
+from truestep import __version__, check
 from truestep._check import plot
-from truestep._check.errors import CheckError, printable
+from truestep._check.recorder.errors import CheckError, printable
 
 _SAME, _DIFFERENT, _COULD_NOT = 0, 1, 2
 _STATUS = "Exit status: 0 the same, 1 different, 2 could not compare."
@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=f"{_EXAMPLE}\n{_STATUS}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="action", required=True)
     both, record, compare = (
         commands.add_parser(name, help=text, description=f"{text.capitalize()}.", epilog=epilog)

@@ -7,8 +7,8 @@ import math
 import torch
 
 from truestep._check.differences import Comparison
+from truestep._check.recorder.sketch import HEAD, PEAK, SQUARES
 from truestep._check.recording import Copy, Recording
-from truestep._check.sketch import HEAD, PEAK, SQUARES
 
 _ROUND = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9, 10)
 

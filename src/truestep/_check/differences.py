@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from truestep._check.matching import Pair, weight_tolerance
-from truestep._check.precision import Precision, coarsest
+from truestep._check.recorder.precision import Precision, coarsest
+from truestep._check.recorder.sketch import FAINT, HEAD, SQUARES
 from truestep._check.recording import Copy, Taken
-from truestep._check.sketch import FAINT, HEAD, SQUARES
 
 WHOLE_MODEL = "(whole model)"
 # How much more than the weights themselves the gradients may move, when rounding has moved the weights apart.
@@ -48,7 +48,7 @@ class Difference:
         return self.error and self.error / self.allowed
 
 
-class Measured(NamedTuple):
+class Compared(NamedTuple):
     """One sketch of a candidate's copy beside the reference's."""
 
     pair: Pair
@@ -75,9 +75,9 @@ def norm(values: torch.Tensor) -> float:
     return float(values.norm())
 
 
-def factor_of(measured: list[Measured]) -> float | None:
-    squares = sum(float(each.ours @ each.ours) for each in measured)
-    factor = sum(float(each.ours @ each.theirs) for each in measured) / squares if squares else math.nan
+def factor_of(compared: list[Compared]) -> float | None:
+    squares = sum(float(each.ours @ each.ours) for each in compared)
+    factor = sum(float(each.ours @ each.theirs) for each in compared) / squares if squares else math.nan
     return factor if math.isfinite(factor) else None
 
 
@@ -118,15 +118,15 @@ class Comparison:
         self.followers = [each for pair in pairs for each in self._followers(pair)]
         kinds = {"weights": self.weights, "gradient": self.gradients, "update": self.updates}
         kinds["copies"] = self.gradient_copies + self.weight_copies + self.followers
-        found = [each.difference(self.step, what) for what, measured in kinds.items() for each in measured]
+        found = [each.difference(self.step, what) for what, compared in kinds.items() for each in compared]
         self.differences = _worst(found) + self._whole_model()
 
     def _is_recorded(self, param: Copy, copy: Copy) -> bool:
         counts = len(param.steps), len(copy.steps)
         return min(counts) >= self.step or (min(counts) == 0 and max(counts) >= self.step)
 
-    def both(self, measured: Measured) -> tuple[Taken, Taken]:
-        return measured.pair.reference.at(self.step), measured.copy.at(self.step)
+    def both(self, compared: Compared) -> tuple[Taken, Taken]:
+        return compared.pair.reference.at(self.step), compared.copy.at(self.step)
 
     def differs(self, what: str) -> bool:
         return any(each.differs for each in self.differences if each.what == what)
@@ -137,7 +137,7 @@ class Comparison:
         size = sum(float(self.both(each)[0].after[SQUARES]) for each in self.updates)
         return math.sqrt(apart / size) if size else 0.0
 
-    def _weights(self, pair: Pair, copy: Copy) -> Measured:
+    def _weights(self, pair: Pair, copy: Copy) -> Compared:
         """The starting weights, and later what was done to them between two steps."""
         ours, theirs = (each.at(self.step).before[HEAD:] for each in (pair.reference, copy))
         allowed = weight_tolerance(pair.reference, copy) * math.sqrt(
@@ -148,9 +148,9 @@ class Comparison:
             # Weights that are clamped or normalised between steps take their earlier differences with them.
             allowed += 2 * norm(their_old - old)
             theirs = theirs - (their_old - old)
-        return Measured(pair, copy, ours, theirs, allowed)
+        return Compared(pair, copy, ours, theirs, allowed)
 
-    def _followers(self, pair: Pair) -> list[Measured]:
+    def _followers(self, pair: Pair) -> list[Compared]:
         """The weights of each copy that its rank does not train, beside those of a trained one."""
         trained = pair.copies[0]
         if len(trained.steps) < self.step:
@@ -161,22 +161,22 @@ class Comparison:
             if sketches := copy.watched.get(self.step):
                 nearest = min(sketches, key=lambda each: norm((each - before)[HEAD:]))
                 allowed = weight_tolerance(trained, copy) * math.sqrt(float(before[SQUARES]))
-                found.append(Measured(pair, copy, before[HEAD:], nearest[HEAD:], allowed))
+                found.append(Compared(pair, copy, before[HEAD:], nearest[HEAD:], allowed))
         return found
 
-    def _gradient(self, pair: Pair, copy: Copy) -> Measured:
+    def _gradient(self, pair: Pair, copy: Copy) -> Compared:
         ours, theirs = (each.at(self.step).gradient[HEAD:] for each in (pair.reference, copy))
         relative = self.precision.tolerance + self._slack
         noise = (self.precision.noise + self._slack) * self._typical * math.sqrt(copy.elements)
         size = math.sqrt(float(pair.reference.at(self.step).gradient[SQUARES]))
-        measured = Measured(pair, copy, ours, theirs, relative * size)
+        compared = Compared(pair, copy, ours, theirs, relative * size)
         # Noise does not point the reference's way, so a multiple of a gradient is wrong however small both are.
-        factor = measured.factor
-        if factor and copy.elements >= 16 and measured._replace(allowed=min(relative, 0.1) * norm(ours)).fits(factor):
-            return measured
-        return measured._replace(allowed=measured.allowed + noise)
+        factor = compared.factor
+        if factor and copy.elements >= 16 and compared._replace(allowed=min(relative, 0.1) * norm(ours)).fits(factor):
+            return compared
+        return compared._replace(allowed=compared.allowed + noise)
 
-    def _update(self, gradient: Measured) -> Measured:
+    def _update(self, gradient: Compared) -> Compared:
         (ours, theirs), (pair, copy) = self.both(gradient), gradient[:2]
         error = gradient.difference(self.step, "gradient").error
         error = self._worst_error[copy] = max(self._worst_error.get(copy, 0.0), error if error < math.inf else 0.0)
@@ -192,12 +192,12 @@ class Comparison:
         if gradient.fits() and error > 0.25:
             # Both gradients are noise, and the reference's may be exactly zero.
             size = max(size, norm(theirs.update))
-        return Measured(pair, copy, ours.update, theirs.update, relative * size + self._rounding(gradient))
+        return Compared(pair, copy, ours.update, theirs.update, relative * size + self._rounding(gradient))
 
-    def _rounding(self, measured: Measured) -> float:
+    def _rounding(self, compared: Compared) -> float:
         """What storing the weights may do to an update."""
-        epsilon = coarsest([measured.pair.reference.stored, measured.copy.stored]).epsilon
-        return max(epsilon, 1e-14) * math.sqrt(float(self.both(measured)[0].after[SQUARES]))
+        epsilon = coarsest([compared.pair.reference.stored, compared.copy.stored]).epsilon
+        return max(epsilon, 1e-14) * math.sqrt(float(self.both(compared)[0].after[SQUARES]))
 
     def _whole_model(self) -> list[Difference]:
         """Sizes, which rounding changes much less than it does directions, and the optimizer's settings themselves."""
@@ -239,11 +239,11 @@ class Comparison:
         return None if worst == 1 else float(worst)
 
 
-def _copies(measured: list[Measured]) -> list[Measured]:
+def _copies(compared: list[Compared]) -> list[Compared]:
     """Each of the candidate's copies beside its first."""
-    first: dict[Copy, Measured] = {}
+    first: dict[Copy, Compared] = {}
     found = []
-    for each in measured:
+    for each in compared:
         if (model := first.setdefault(each.pair.reference, each)) is not each:
             found.append(each._replace(ours=model.theirs, allowed=_COPIES * each.allowed))
     return found

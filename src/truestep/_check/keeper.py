@@ -14,43 +14,32 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS, _LIMIT_SECONDS = 2, 20
 
 
-def _parents() -> dict[int, int]:
-    """The parent of each process.
+def _descendants(known: set[psutil.Process]) -> set[psutil.Process]:
+    """With those of `known` that have lost their parent since, which only on Linux come back to this process.
 
-    On Linux zombies count until they are reaped: a process shows as one while its other threads are still running.
+    Zombies count until they are reaped: a process shows as one while its other threads are still running.
     """
-    if sys.platform != "linux":
-        with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat="], stdout=subprocess.PIPE, text=True) as ps:
-            rows = [line.split() for line in ps.communicate()[0].splitlines()]
-        return {int(pid): int(parent) for pid, parent, state in rows if state[0] != "Z" and int(pid) != ps.pid}
-    parents = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError):
-            parents[int(pid)] = int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1])
-    return parents
-
-
-def _descendants(known: set[int]) -> set[int]:
-    parents = _parents()
-    found = {os.getpid(), *(known & parents.keys())}
-    while children := {pid for pid, parent in parents.items() if parent in found} - found:
-        found |= children
-    return found - {os.getpid()}
+    found = set(psutil.Process().children(recursive=True))
+    for process in known - found:
+        with contextlib.suppress(psutil.Error):
+            found |= {process, *process.children(recursive=True)} if process.is_running() else set()
+    return found
 
 
 def _end_all() -> None:
     # SIGTERM first, which srun and ssh pass on to what they started elsewhere.
-    start, asked, alive = time.monotonic(), set[int](), set[int]()
+    start, asked, alive = time.monotonic(), set[psutil.Process](), set[psutil.Process]()
     while (alive := _descendants(alive)) and (waited := time.monotonic() - start) < _LIMIT_SECONDS:
-        for pid in alive if waited > _GRACE_SECONDS else alive - asked:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL if waited > _GRACE_SECONDS else signal.SIGTERM)
+        for process in alive if waited > _GRACE_SECONDS else alive - asked:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL if waited > _GRACE_SECONDS else signal.SIGTERM)
         asked |= alive
         time.sleep(0.05)
         with contextlib.suppress(ChildProcessError):
@@ -73,7 +62,3 @@ def main(command: str) -> int:
         return 128 - status if status < 0 else status
     finally:
         _end_all()
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))

@@ -17,10 +17,17 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from truestep._check import archive
-from truestep._check.errors import CheckError, printable
+import psutil
 
-_INJECT, _KEEPER = Path(__file__).with_name("inject"), Path(__file__).with_name("keeper.py")
+from truestep._check.recorder import archive
+from truestep._check.recorder.errors import CheckError, printable
+
+_INJECT = Path(__file__).with_name("inject")
+# By path, as importing truestep takes seconds. It runs without `site` and PYTHONPATH, which belong to the command.
+_KEEPER = (
+    f"import runpy, sys; sys.path.append({str(Path(psutil.__file__).parents[1])!a}); "
+    f"sys.exit(runpy.run_path({str(Path(__file__).with_name('keeper.py'))!a})['main'](sys.argv[1]))"
+)
 _TAIL_LINES = 30
 # An escaped character or a quoted span, which are to be passed over, or else the assignment.
 _ASSIGNMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<![^\s;&(])(PYTHONPATH=)""", re.DOTALL)
@@ -104,7 +111,7 @@ def _start(command: str, folder: Path, steps: int, log: Path) -> subprocess.Pope
     )
     with log.open("wb") as output:
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", _KEEPER, command],
+            [sys.executable, "-I", "-S", "-c", _KEEPER, command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from truestep._check.errors import CheckError
-from truestep._check.precision import coarsest
+from truestep._check.recorder.errors import CheckError
+from truestep._check.recorder.precision import coarsest
+from truestep._check.recorder.sketch import HEAD, PEAK, SQUARES
 from truestep._check.recording import Copy, Recording
-from truestep._check.sketch import HEAD, PEAK, SQUARES
+from truestep._check.wording import some
 
 # From each copy of the candidate's to the reference's parameter.
 Mapping = dict[Copy, Copy]
@@ -184,8 +185,7 @@ def _cosine(first: Copy, second: Copy) -> float:
 
 
 def _listed(copies: list[Copy]) -> str:
-    names = list(dict.fromkeys(f"{copy.names[0]!r} {list(copy.shape)}" for copy in copies))
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return some((f"{copy.names[0]!r} {list(copy.shape)}" for copy in copies), most=5)
 
 
 def _mismatch(absent: list[Copy], extra: list[Copy], params: list[Copy]) -> str:

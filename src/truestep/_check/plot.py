@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from truestep._check.differences import Difference
-from truestep._check.errors import CheckError, printable
+from truestep._check.recorder.errors import CheckError, printable
 from truestep._check.verdict import Verdict
 
 _FORMATS = ("png", "svg", "pdf")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep._check import archive
-from truestep._check.errors import CheckError
-from truestep._check.sketch import HEAD, PEAK, SQUARES, narrowed
+from truestep._check.recorder import archive
+from truestep._check.recorder.errors import CheckError
+from truestep._check.recorder.sketch import HEAD, PEAK, SQUARES, narrowed
 
 
 class Taken(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any
 
 from truestep._check.causes import Case
 from truestep._check.differences import Comparison, Difference
-from truestep._check.errors import CheckError, printable
 from truestep._check.matching import Pair, match
-from truestep._check.precision import coarsest
+from truestep._check.recorder.errors import CheckError, printable
+from truestep._check.recorder.precision import coarsest
 from truestep._check.recording import Recording, read_both
 from truestep._check.wording import counted, decimal, some
 

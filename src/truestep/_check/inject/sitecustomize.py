@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import os
 import sys
-import types
+import types  # noqa: F401 (for a type comment)
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _ALIAS = "_truestep_recorder"
@@ -18,13 +18,15 @@ def _start():
     # type: () -> None
     import json
 
-    # Under another name and without the packages' own code, so that the script's truestep, if any, is left alone.
-    root = os.path.dirname(os.path.dirname(_HERE))
-    for parts in ((), ("_engines",), ("_check",)):
-        package = types.ModuleType(".".join((_ALIAS, *parts)))
-        package.__path__ = [os.path.join(root, *parts)]
-        sys.modules[package.__name__] = package
-    importlib.import_module(_ALIAS + "._check.recorder").serve(**json.loads(_ORDERS))
+    # Under another name and without the packages above it, so that the script's truestep, if any, is left alone.
+    spec = importlib.util.spec_from_file_location(
+        _ALIAS, os.path.join(os.path.dirname(_HERE), "recorder", "__init__.py")
+    )
+    assert spec is not None
+    assert spec.loader is not None
+    recorder = sys.modules[_ALIAS] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(recorder)
+    recorder.serve(**json.loads(_ORDERS))
 
 
 def _start_on_first_call(owner, name):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._engines import observe, observe_hooks
+from . import hooks, models
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -59,19 +59,19 @@ class Evidence:
         handle = nn.modules.module.register_module_forward_hook(self._after_forward, with_kwargs=True)
         try:
             with (
-                observe_hooks.after_each_call(torch.autocast, "__enter__", self._note_autocast),
-                observe_hooks.after_each_call(torch.amp.GradScaler, "step", self._note_scaler),
+                hooks.after_each_call(torch.autocast, "__enter__", self._note_autocast),
+                hooks.after_each_call(torch.amp.GradScaler, "step", self._note_scaler),
             ):
                 yield
         finally:
-            observe_hooks.forget_hook(handle)
+            hooks.forget_hook(handle)
 
     def note_tf32(self, modules: Iterable[nn.Module], held: Iterable[torch.Tensor]) -> None:
         """From the settings alone, since the hook sees neither compiled code nor an RNN's output."""
         # cuDNN's are on by default, and must not loosen the check of a model that has no use for them.
         kernels = {"matmul", *map(_kernel, modules)}
         devices = {tensor.device for tensor in held if tensor.dtype in (torch.float32, torch.complex64)}
-        if any(kernels & observe_hooks.uses_tf32(device) for device in devices):
+        if any(kernels & hooks.uses_tf32(device) for device in devices):
             self.dtypes.add("tf32")
 
     def _note_scaler(self) -> None:
@@ -89,11 +89,11 @@ class Evidence:
         self.modules[id(module)] = module
         if isinstance(module, _DROPOUTS) and module.training and module.p > 0:
             self._random = True
-        if not (isinstance(output, torch.Tensor) and observe.has_weights(module)) or output.is_meta:
+        if not (isinstance(output, torch.Tensor) and models.has_weights(module)) or output.is_meta:
             return
         if output.is_floating_point():
             self.dtypes.add(dtype_name(output.dtype))
-        if _kernel(module) in observe_hooks.uses_tf32(output.device):
+        if _kernel(module) in hooks.uses_tf32(output.device):
             self.dtypes.add("tf32")
         lots = torch.cuda.get_rng_state(output.device) if output.is_cuda else torch.get_rng_state()
         if self._entry in (None, id(module)):

@@ -1,39 +1,43 @@
-"""Finding a script's parameters from the outside, under their unwrapped names, whatever has sharded them.
-
-The recorder runs in other people's processes, which may have another version of truestep or none. So the `observe`
-modules import each other relatively, and import nothing else of this package.
-"""
+"""Finding a script's parameters from the outside, under their unwrapped names, whatever has sharded them."""
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import observe_deepspeed
-from .observe_part import Part
+from . import deepspeed
+from .errors import require
+from .part import Part
 
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 # Wrappers that keep the model under a name which a model of one's own might use too.
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "DeepSpeedEngine": "module"}
 _WRAPPERS |= {"_FabricModule": "_forward_module"}
+# By class: the private names of its instances that a rename would hide. The others are plain reads, which fail loudly.
+_PRIVATE = {
+    "ActivationWrapper": ["_checkpoint_wrapped_module"],
+    "FullyShardedDataParallel": ["_fsdp_wrapped_module", "_handle"],
+    "OptimizedModule": ["_orig_mod"],
+    "_FabricModule": ["_forward_module"],
+}
 
 # The prefixes of each module, by its id.
 Names = dict[int, list[str]]
 
 
-class Survey:
+class Models:
     """Every part of each model of which `held` has a tensor. `known` are modules that the collector may not list."""
 
     def __init__(self, optimizer: object, held: list[torch.Tensor], known: Iterable[nn.Module]) -> None:
         modules, self.optimizers, wrappers = _living()
         modules = list({id(module): module for module in (*modules, *known)}.values())
-        masters = [pair for wrapper in wrappers for pair in observe_deepspeed.masters(wrapper, optimizer)]
+        masters = [pair for wrapper in wrappers for pair in deepspeed.masters(wrapper, optimizer)]
         # DeepSpeed shows its optimizer one buffer at a time.
         self.hidden = [part for _, part in masters if part is not None]
         trained = [*held, *(param for param, _ in masters)]
@@ -41,6 +45,7 @@ class Survey:
         roots = _roots(modules, {id(tensor): position for position, tensor in enumerate(trained)})
         names = _names(roots)
         inside = {id(module): module for root in roots for _, module in _walk(root)}.values()
+        _require_private_names(inside)
         params = self._add_flat_parts(inside, names)
         for param, part in masters:
             if part is not None:
@@ -57,16 +62,36 @@ class Survey:
         self.modules = list(inside)
         self.dtypes = {dtype for module in inside for dtype in _policy_dtypes(module)}
 
-    def _add_flat_parts(self, modules: Iterable[nn.Module], names: Names) -> dict[int, tuple[torch.Tensor, list[str]]]:
+    def _add_flat_parts(self, modules: Collection[Any], names: Names) -> dict[int, tuple[torch.Tensor, list[str]]]:
         """Take what FSDP1 manages. Returns the other parameters with their names."""
+        handles = [module._handle for module in modules if "FullyShardedDataParallel" in _kinds(module)]
+        flats, flattened = set(), set()
+        for handle in filter(None, handles):
+            self.parts += _flat_parts(handle, names)
+            flat = handle.flat_param
+            flats.add(id(flat))
+            flattened |= {
+                (id(info.module), info.param_name) for info in (*flat._param_infos, *flat._shared_param_infos)
+            }
         params: dict[int, tuple[torch.Tensor, list[str]]] = {}
         for module in modules:
-            if (handle := _flat_handle(module)) is not None:
-                self.parts += _flat_parts(handle, names)
             for name, param in _own(module):
-                if not (getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)):
+                if id(param) not in flats and (id(module), name) not in flattened:
                     params.setdefault(id(param), (param, []))[1].extend(_named(names, module, name))
         return params
+
+
+def _kinds(module: nn.Module) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
+
+
+def _require_private_names(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if "DeepSpeedEngine" in _kinds(module):
+            require(sys.modules["deepspeed"], "DeepSpeedOptimizer", "deepspeed")
+        for kind in (kind for kind in type(module).__mro__ if kind.__name__ in _PRIVATE):
+            for name in _PRIVATE[kind.__name__]:
+                require(module, name, kind.__module__.partition(".")[0])
 
 
 def _living() -> tuple[list[nn.Module], list[torch.optim.Optimizer], list[Any]]:
@@ -75,7 +100,7 @@ def _living() -> tuple[list[nn.Module], list[torch.optim.Optimizer], list[Any]]:
     types = set(map(type, objects))
     modules = {kind for kind in types if issubclass(kind, nn.Module)}
     optimizers = {kind for kind in types if issubclass(kind, torch.optim.Optimizer)}
-    wrappers = set(filter(observe_deepspeed.is_wrapper, types))
+    wrappers = set(filter(deepspeed.is_wrapper, types))
     wanted = modules | optimizers | wrappers
     found = [each for each in objects if type(each) in wanted]
     return (
@@ -91,7 +116,7 @@ def _own(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 def _walk(module: nn.Module, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
     yield prefix, module
-    inner = {_WRAPPERS.get(kind.__name__) for kind in type(module).__mro__}
+    inner = set(map(_WRAPPERS.get, _kinds(module)))
     for name, child in module._modules.items():
         if child is not None and id(child) not in above:
             wraps = name in _WRAPPED or name in inner
@@ -136,11 +161,6 @@ def _has_values(param: torch.Tensor) -> bool:
     return (param.is_floating_point() or param.is_complex()) and not (param.is_meta or nn.parameter.is_lazy(param))
 
 
-def _flat_handle(module: nn.Module) -> Any:
-    handle = vars(module).get("_handle")
-    return handle if type(handle).__name__ == "FlatParamHandle" else None
-
-
 def _flat_parts(handle: Any, names: Names) -> Iterator[Part]:
     flat = handle.flat_param
     ranks = tuple(sorted(dist.get_process_group_ranks(handle.process_group))) if handle.uses_sharded_strategy else ()
@@ -164,7 +184,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
 
 def _part(param: Any, names: list[str]) -> Part:
     if hasattr(param, "ds_tensor"):
-        part = observe_deepspeed.partition(param, param.ds_tensor, 0)
+        part = deepspeed.partition(param, param.ds_tensor, 0)
         part.names = names
         return part
     part = Part(names, tuple(param.shape), param, param.dtype)
@@ -209,9 +229,9 @@ def values(part: Part, tensor: Any) -> torch.Tensor:
 
 def _policy_dtypes(module: Any) -> list[torch.dtype]:
     """What a wrapper computes or reduces in."""
-    kinds = {kind.__name__ for kind in type(module).__mro__}
+    kinds = _kinds(module)
     if "DistributedDataParallel" in kinds:
-        hooks = " ".join(getattr(hook, "__name__", "") for hook, _ in getattr(module, "_comm_hooks", ()))
+        hooks = " ".join(getattr(hook, "__name__", "") for hook, _ in module._comm_hooks)
         return [dtype for word, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)) if word in hooks]
     if "DeepSpeedEngine" in kinds:
         return [module.communication_data_type]

@@ -1,4 +1,4 @@
-"""The places in torch where the checker's recorder listens."""
+"""The places in torch where the recorder listens."""
 
 from __future__ import annotations
 
@@ -11,14 +11,20 @@ from typing import Any
 
 import torch
 
+from .errors import require
+
 # These step an optimizer only so that it makes its state.
 _REHEARSALS = {"_init_optim_state", "initialize_optimizer_states"}
+# Of the function that torch puts around every optimizer's step, and that calls the hooks.
+_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 def is_training_step() -> bool:
     """In a step hook: False for a rehearsal, and for a step that another optimizer's step has called."""
+    if helpers := sys.modules.get("torch.distributed.checkpoint.state_dict"):
+        require(helpers, "_init_optim_state", "torch")
     codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
-    steps = sum(code.co_name == "wrapper" and "pre_hook" in code.co_varnames for code in codes)
+    steps = sum((code.co_filename, code.co_name) == (_STEP.co_filename, _STEP.co_name) for code in codes)
     return steps <= 1 and not any(code.co_name in _REHEARSALS for code in codes)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .observe_part import Part
+from .errors import refuse, require
+from .part import Part
 
 # A parameter with this rank's part of its master copy, if it has one. The caller names the parts.
 Masters = Iterator[tuple[torch.Tensor, Part | None]]
@@ -21,8 +22,11 @@ def is_wrapper(kind: type) -> bool:
 def masters(wrapper: Any, optimizer: object) -> Masters:
     """Nothing for the wrapper of another optimizer."""
     own = vars(wrapper)
-    if optimizer is not own.get("optimizer") and optimizer is not own.get("backup_optimizer"):
+    # Stage 3 may have a second optimizer, for the part that is not offloaded.
+    if not any(value is optimizer for value in own.values()):
         return
+    if "fp32_groups_flat_partition" not in own:  # All but that of bf16 rehearse a step, which is known by this name.
+        require(wrapper, "initialize_optimizer_states", "deepspeed")
     if "fp32_partitioned_groups_flat" in own:
         yield from _stage_3(wrapper)
     elif "single_partition_of_fp32_groups" in own:
@@ -35,6 +39,8 @@ def masters(wrapper: Any, optimizer: object) -> Masters:
         for params, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
             for param, master in zip(params, copies, strict=True):
                 yield param, Part([], tuple(param.shape), master, param.dtype)
+    else:
+        refuse(wrapper, "single_partition_of_fp32_groups, fp32_partitioned_groups_flat or the like", "deepspeed")
 
 
 def _ranks(group: Any) -> tuple[int, ...]:
@@ -65,6 +71,7 @@ def _stage_3(wrapper: Any) -> Masters:
     for params, buffer in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat, strict=True):
         start = 0
         for param in params:
+            require(param, "ds_tensor", "deepspeed")  # The mark by which a frozen one is known to be partitioned.
             yield param, partition(param, buffer, start)
             start += param.partition_numel()
 

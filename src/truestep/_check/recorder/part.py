@@ -1,4 +1,4 @@
-"""What the checker's recorder knows of a parameter: which of its values this rank holds, and where they lie."""
+"""What the recorder knows of a parameter: which of its values this rank holds, and where they lie."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Recording one process's first optimizer steps. Ranks do not talk to each other: each sketches what it holds."""
+"""Recording one process's first optimizer steps. Ranks do not talk to each other: each sketches what it holds.
+
+This package runs inside the script under test, which may have another version of truestep or none. It is loaded by
+path, so it imports only torch and, relatively, itself.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,9 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .._engines import observe, observe_hooks
-from .._engines.observe_part import Part
-from . import archive, sketch
+from . import archive, hooks, models, sketch
 from .evidence import MOST_ROWS, Evidence, dtype_name
+from .part import Part
 from .precision import coarsest
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha", "amsgrad", "maximize")
@@ -80,7 +83,7 @@ class Recorder:
             yield
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self.is_done or not observe_hooks.is_training_step():
+        if self.is_done or not hooks.is_training_step():
             return
         self._hook.close()
         self._taken = None
@@ -90,7 +93,7 @@ class Recorder:
         self._hook.enter_context(optimizer.register_step_pre_hook(last))
 
     def _last_before_step(self, held: Any, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if not observe_hooks.is_training_step():
+        if not hooks.is_training_step():
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -108,10 +111,10 @@ class Recorder:
         return (args[0], then_take, *args[2:]), kwargs
 
     def _take(self, held: list[tuple[torch.Tensor, dict[str, Any]]], optimizer: Optimizer, kwargs: Any) -> None:
-        if (factor := observe_hooks.pending_factor(optimizer, kwargs)) is None:
+        if (factor := hooks.pending_factor(optimizer, kwargs)) is None:
             return
         if self.writer is None or any(id(tensor) not in self._parts for tensor, _ in held):
-            self._survey([tensor for tensor, _ in held], optimizer)
+            self._find_parts([tensor for tensor, _ in held], optimizer)
         self._taken = []
         settings = {id(group): _settings(optimizer, group) for group in optimizer.param_groups}
         for tensor, group in held:
@@ -130,21 +133,21 @@ class Recorder:
             self._write([_Taken(part, {}, self._weights(part), None) for part in used], {}, watched=step)
 
     def _weights(self, part: Part) -> torch.Tensor:
-        return sketch.sketch(observe.values(part, part.holder), part.shape, part.place, self._width)
+        return sketch.sketch(models.values(part, part.holder), part.shape, part.place, self._width)
 
     def _gradient(self, part: Part, factor: float) -> torch.Tensor:
         faint = coarsest([*self._evidence.dtypes, dtype_name(part.dtype)]).faint
-        result = sketch.sketch(observe.values(part, part.holder.grad), part.shape, part.place, self._width, faint)
+        result = sketch.sketch(models.values(part, part.holder.grad), part.shape, part.place, self._width, faint)
         result[sketch.SQUARES] *= factor**2
         result[sketch.PEAK] *= factor
         result[sketch.HEAD :] *= factor
         return result
 
-    def _survey(self, held: list[torch.Tensor], optimizer: Optimizer) -> None:
-        survey = observe.Survey(optimizer, held, self._evidence.modules.values())
-        self._evidence.dtypes |= set(map(dtype_name, survey.dtypes))
-        self._evidence.note_tf32(survey.modules, held)
-        fresh = [part for part in survey.parts if id(part.holder) not in self._parts]
+    def _find_parts(self, held: list[torch.Tensor], optimizer: Optimizer) -> None:
+        found = models.Models(optimizer, held, self._evidence.modules.values())
+        self._evidence.dtypes |= set(map(dtype_name, found.dtypes))
+        self._evidence.note_tf32(found.modules, held)
+        fresh = [part for part in found.parts if id(part.holder) not in self._parts]
         for part in fresh:
             self._parts.setdefault(id(part.holder), []).append(part)
         for tensor in held:
@@ -154,10 +157,10 @@ class Recorder:
             header = {"rank": self.rank, "world": world, "steps": self._steps, "command": self._command}
             self.writer = archive.Writer(self._path(), header)
         self._width = sketch.width_for(world * sum(map(len, self._parts.values())) * 3 * self._steps)
-        now = {id(each) for each in (*held, *(part.holder for part in survey.hidden)) if each.requires_grad}
+        now = {id(each) for each in (*held, *(part.holder for part in found.hidden)) if each.requires_grad}
         # This optimizer's own groups may hold master weights by now.
         own = set(map(id, optimizer.param_groups))
-        groups = [group for each in survey.optimizers for group in each.param_groups if id(group) not in own]
+        groups = [group for each in found.optimizers for group in each.param_groups if id(group) not in own]
         trained = now | {id(tensor) for group in groups for tensor in group["params"] if tensor.requires_grad}
         self._awaited = {part for key in trained for part in self._parts.get(key, ())}
         # The parts of another model are found when its optimizer first steps.
@@ -165,7 +168,7 @@ class Recorder:
         self._write([_Taken(part, {}, self._weights(part), None) for part in fresh if id(part.holder) not in now], {})
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._taken is None or not observe_hooks.is_training_step():
+        if self._taken is None or not hooks.is_training_step():
             return
         self._hook.close()
         taken, self._taken = self._taken, None
@@ -205,7 +208,7 @@ def _described(part: Part) -> dict[str, Any]:
         "names": part.names,
         "shape": part.shape,
         "ranks": part.ranks,
-        "elements": observe.values(part, part.holder).numel(),
+        "elements": models.values(part, part.holder).numel(),
         "dtype": dtype_name(part.dtype),
         "stored": dtype_name(part.holder.dtype),
     }

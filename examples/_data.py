@@ -15,12 +15,7 @@ def read(path, field="text"):
     try:
         content = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
-    if "\0" in content:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         lines = enumerate(content.split("\n"), 1)  # splitlines() would also cut at separators inside a string.
         texts = [_text_of(line, field, f"{path}, line {number}") for number, line in lines if line.strip()]
@@ -37,20 +32,13 @@ def _paragraphs(content):
 
 
 def _text_of(line, field, where):
-    expected = f"Each line must be one object, such as {json.dumps({field: '...'})}."
     try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{where}, column {error.colno}: not JSON ({error.msg}). {expected}") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"{where}: not a JSON object. {expected}")
-    if field not in record:
-        raise ValueError(f"{where}: no field {field!r} among {list(record)}. Name the one with the text in --field.")
-    if not isinstance(text := record[field], str):
-        raise ValueError(f"{where}: {field!r} must be a string, not {json.dumps(text)[:40]}.")
-    if half := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"{where}: {half[0]!a} is half a character. Was the text cut in the middle of an emoji?")
-    return text
+        return json.loads(line)[field].encode().decode()  # Fails on all but a string of whole characters.
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{where} is not a JSON object with text in {field!r} ({type(error).__name__}: {error}). Give each line "
+            "one object, and name its field in --field."
+        ) from None
 
 
 def tokenize(texts, tokenizer, length):

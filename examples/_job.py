@@ -40,13 +40,24 @@ def at_least(lowest):
     return number
 
 
+def _claim_device():
+    """A GPU where there is one. Ranks share GPUs if there are too few."""
+    gpus, here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    has_nccl = "nccl" in dist.get_backend() if dist.is_initialized() else dist.is_nccl_available()
+    if not torch.cuda.is_available() or (not has_nccl and (dist.is_initialized() or dist.is_torchelastic_launched())):
+        return torch.device("cpu")
+    if here > gpus:
+        # NCCL refuses two ranks on one GPU of one host. As hosts of their own, they talk through sockets.
+        os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
 @contextlib.contextmanager
 def joined():
-    """Join the ranks that torchrun started, if any. Yields a GPU if there is one for each, and else the CPU."""
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
+    """Join the ranks that torchrun started, if any. Yields this rank's device."""
+    device = _claim_device()
     joining = dist.is_torchelastic_launched() and not dist.is_initialized()
     if joining:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")

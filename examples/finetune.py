@@ -4,6 +4,7 @@
     torchrun --nproc-per-node 2 examples/finetune.py --out out/sharded --layout fsdp --data notes.txt
 
 The folder given to --out ends up with the model, for `from_pretrained`, and each step's report in steps.jsonl.
+It trains on the GPUs if there are any, and ranks share one if need be. CUDA_VISIBLE_DEVICES= keeps it on the CPU.
 """
 
 import argparse

@@ -28,10 +28,10 @@ HALVES = [("bf16", "fsdp"), ("bf16", "tp"), ("fp16", "ddp"), ("fp16", "pp")]
 RESUMED = [("fp32", "tp"), ("bf16", "fsdp"), ("fp16", "pp")]
 # name: (options, part of the message)
 REFUSED = {
-    "missing data": ({"data": "{home}/missing.txt"}, "missing.txt: No such file"),
+    "missing data": ({"data": "{home}/missing.txt"}, "No such file or directory: '{home}/missing.txt'"),
     "empty data": ({"data": "{home}/empty.txt"}, "empty.txt is empty"),
-    "malformed data": ({"data": "{home}/cut.jsonl"}, "cut.jsonl, line 2, column 10: not JSON"),
-    "data on one rank only": ({"data": "{home}/rank{rank}.txt"}, "rank1.txt: No such file"),
+    "malformed data": ({"data": "{home}/cut.jsonl"}, "cut.jsonl, line 2 is not a JSON object"),
+    "data on one rank only": ({"data": "{home}/rank{rank}.txt"}, "No such file or directory: '{home}/rank1.txt'"),
     "tp of another model": ({"model": "gpt_neox", "layout": "tp"}, "this one is gpt_neox. Use ddp"),
     "pp of another model": ({"model": "gpt_neox", "layout": "pp"}, "this one is gpt_neox. Use ddp"),
     "long rows": ({"length": 33}, "32 positions. Lower --length"),
@@ -213,7 +213,7 @@ def test_a_run_survives_being_killed_while_it_saves(home):
 @pytest.mark.parametrize("name", REFUSED)
 def test_every_rank_explains_bad_input(home, two_ranks, name):
     for messages in two_ranks:
-        assert REFUSED[name][1] in messages[name]
+        assert REFUSED[name][1].format(home=home) in messages[name]
     assert not (home / "refused").exists()
 
 

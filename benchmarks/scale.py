@@ -75,7 +75,7 @@ def measure(layout, ranks, options):
         model = build(layout, ranks)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         optimizer.step = options.engine.without(optimizer.step)
-        batch, params, ledgers = torch.ones(2), list(model.parameters()), []
+        batch, params, call_logs = torch.ones(2), list(model.parameters()), []
 
         def fill_gradients(*_):
             for param in params:
@@ -87,7 +87,7 @@ def measure(layout, ranks, options):
             return truestep.Step(model, optimizer, layout=truestep.Layout(model, data=data), microbatch=2, clip=1.0)
 
         def loss_fn(microbatch):
-            ledgers[:] = [step._runner.guard.call_log]
+            call_logs[:] = [step._guard.call_log]
             return truestep.Mean(options.engine.without(model)(microbatch).sum(), len(microbatch))
 
         times = race({"set-up": lambda: set_up().close()}, 3, options.clock)
@@ -100,7 +100,7 @@ def measure(layout, ranks, options):
             times |= race({"apply": step.apply}, options.rounds, "own", fill_gradients)
         fill_gradients()
         times |= race({"clip": lambda: truestep.clip_grad_norm_(params, 1e9)}, options.rounds, options.clock)
-        return times, traffic, ledgers[0]
+        return times, traffic, call_logs[0]
 
 
 def recovery(call_log, ranks):
@@ -112,7 +112,7 @@ def recovery(call_log, ranks):
     def answer(rank):
         control = types.SimpleNamespace(rank=rank, index=rank, ranks=tuple(range(ranks)), size=ranks)
         control.store, control.timeout = stores[rank], timedelta(minutes=1)
-        control.read_verdict, control.lost = lambda store: None, lambda ranks: []
+        control.read_fatal_reason, control.lost = lambda store: None, lambda ranks: []
         own = copy.copy(call_log)
         own.calls = call_log.calls[: made + AHEAD * rank]
         attempts[rank], watcher = Attempt(1, own, stopped=True), Watcher(control)

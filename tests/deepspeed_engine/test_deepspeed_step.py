@@ -3,6 +3,7 @@
 import importlib.util
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from harness.model import WIDTH, Block, Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
 from truestep import Mean, Step, StepError, Sum, policies
+from truestep._step import microbatches
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
 STAGES = range(4)
@@ -85,15 +87,16 @@ def failures():
 class Exhausted(TorchDispatchMode):
     """The last rank runs out of memory at one operation of its passes, be it the model's or DeepSpeed's."""
 
-    def __init__(self, passes, at):
+    def __init__(self, at):
         super().__init__()
-        self.at, self.seen, self.fired, train = at, 0, False, type(passes).train
+        self.at, self.seen, self.fired = at, 0, False
 
-        def failing(*args):
+    def in_passes(self):
+        def failing(*args, run=microbatches.run):
             with self:
-                train(passes, *args)
+                run(*args)
 
-        passes.train = failing
+        return mock.patch.object(microbatches, "run", failing)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.seen += func.namespace == "aten"
@@ -120,8 +123,9 @@ def anywhere(samples=3):
         trial, operations, recovered = Trial(stage, net=net), 0, 0
         for sample in range(samples + 1):
             trial.step = Step(trial.engine, clip=0.5)
-            counter = Exhausted(trial.step._runner.passes, choose.randint(1, operations) if sample else -1)
-            retries = trial.follow(make_batch(rows, sample)).retries
+            counter = Exhausted(choose.randint(1, operations) if sample else -1)
+            with counter.in_passes():
+                retries = trial.follow(make_batch(rows, sample)).retries
             # ZeRO 3 gathers less once it has a trace, so a late operation may never come.
             assert retries == trial.step.layout.sum(int(counter.fired)), counter.at
             operations, recovered = operations or counter.seen, recovered + retries

@@ -196,7 +196,7 @@ def save(folder):
         training.take(0, 1)
         dcp.save(training.state(), checkpoint_id=folder / str(original))
         torch.save(training.step.state_dict(), file)
-        for master in training.step._runner.trained.masters[0].tensors.values():
+        for master in training.step._plan.updater.masters[0].tensors.values():
             master.zero_()
         training.step.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         ends.append(training.take(2, 3))

@@ -33,7 +33,7 @@ def tied_masters_load_onto_one_rank(folder):
     _, loaded = with_masters("zbv")
     dcp.load({"step": loaded}, checkpoint_id=folder)
     if dist.get_rank() == 0:
-        masters = loaded._runner.trained.masters[0].tensors.values()
+        masters = loaded._plan.updater.masters[0].tensors.values()
         assert sum(torch.equal(master, step.state_dict()["masters"]["embed.weight"]) for master in masters) == 2
 
 

@@ -26,7 +26,7 @@ def step(sizer, rows, limit, allowed=int, strain=math.inf):
         assert sizer.failed(tried)
         assert sizer.size < tried
         wasted += 1
-    sizer.succeeded(tried, ladder, strained=tried > strain)
+    sizer.succeeded(tried, ladder, memory_tight=tried > strain)
     return tried, wasted
 
 

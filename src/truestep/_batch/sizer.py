@@ -48,7 +48,7 @@ class Sizer:
     calm: int = 0
     patience: int = _FIRST_PATIENCE
     # Consecutive steps in which the allocator had to free its cache and try again.
-    strained: int = 0
+    memory_tight: int = 0
 
     def failed(self, tried: int) -> bool:
         """Choose a smaller size. False if there is none."""
@@ -61,16 +61,16 @@ class Sizer:
             self.size = max(self.fits, ceil_div(tried, 2))
         else:
             self.size, self.fits, self.patience = ceil_div(tried, 2), 0, _FIRST_PATIENCE
-        self.fails, self.calm, self.strained = tried, 0, 0
+        self.fails, self.calm, self.memory_tight = tried, 0, 0
         return True
 
-    def succeeded(self, tried: int, ladder: Ladder, *, strained: bool = False) -> None:
+    def succeeded(self, tried: int, ladder: Ladder, *, memory_tight: bool = False) -> None:
         """Choose the next step's size."""
-        self.strained = self.strained + 1 if strained else 0
-        if self.strained >= 2 and tried > 1:
+        self.memory_tight = self.memory_tight + 1 if memory_tight else 0
+        if self.memory_tight >= 2 and tried > 1:
             self.fits = ladder.at_most(tried - 1)
             self.failed(tried)
-        elif not strained:
+        elif not memory_tight:
             self.fits = max(self.fits, tried)
             if tried >= self.fails:
                 self.fails = 0

@@ -40,6 +40,11 @@ class LocalParam:
     sharded: tuple[str, Ranks] | None = None
     partial: tuple[str, Ranks] | None = None
 
+    @property
+    def is_in_unit(self) -> bool:
+        """Whether its wrapper, as FSDP does, takes the gradient away and reduces it during the backward."""
+        return self.wrapping is not None and self.wrapping.engine.communicates_in_backward
+
     def matches(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) or fnmatchcase(f"{self.owner}:{name}", pattern) for name in self.names)
 

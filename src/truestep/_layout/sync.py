@@ -61,7 +61,7 @@ class Sync:
         mode: Mode,
     ) -> None:
         self.factors: list[float] = []
-        self._mode = mode
+        self.mode = mode
         self._local_params = [local_layout.local_params[index] for index in indices]
         self._declarations = declarations
         # Each DTensor, with the dimensions of its mesh that the sums below cover.
@@ -120,7 +120,7 @@ class Sync:
     def finish(self) -> None:
         if self.early is not None:
             self.early.start()
-        if self._mode != "driven":
+        if self.mode != "driven":
             self._declarations.start(driven=False)
         if self._declarations.watching:
             undeclared = [(h, group) for h, groups in self._placed for group in groups if _is_unaccounted(h)]
@@ -146,8 +146,7 @@ class Sync:
 
 def _is_settled_late(local_param: LocalParam) -> bool:
     """Gradients of DTensors and of FSDP's parameters are final only after the backward, and so cannot overlap it."""
-    wrapping = local_param.wrapping
-    return local_param.spread is not None or (wrapping is not None and wrapping.engine.communicates_in_backward)
+    return local_param.spread is not None or local_param.is_in_unit
 
 
 def _is_unaccounted(local_param: LocalParam) -> bool:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from truestep._compat import patch
 from truestep._optimizers import accelerate, lightning
-from truestep._report import Report
 from truestep.policies import LossScale
 
 
@@ -43,21 +42,21 @@ class GradScalerScale(LossScale):
         return LossScale(self.scale, growth=self._growth, backoff=self._backoff)
 
 
-# A saved state names its policies' classes, and is to load with or without a framework.
-GradScalerScale.__name__ = LossScale.__name__
-
-
-class Hosts:
+class Wrappers:
     """The frameworks around a Step's optimizers. With plain optimizers there are none, and this does nothing."""
 
-    def __init__(self, optimizer: Any, loss_scale: LossScale | None) -> None:
-        given = [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    def __init__(self, given: list[Any], loss_scale: LossScale | None) -> None:
         found = [accelerate.find(each) or lightning.find(each) for each in given]
-        self._hosts = [host for host in found if host is not None]
+        self._wrappers = [wrapper for wrapper in found if wrapper is not None]
         pairs = zip(given, found, strict=True)
-        inner = [host.optimizer if host else each for each, host in pairs if not host or host.optimizer is not None]
-        self.optimizers: list[Any] | None = inner or None
-        self._scaler = next((host.scaler for host in self._hosts if host.scaler and host.scaler.is_enabled()), None)
+        self.optimizers = [
+            wrapper.optimizer if wrapper else each
+            for each, wrapper in pairs
+            if not wrapper or wrapper.optimizer is not None
+        ]
+        self._scaler = next(
+            (wrapper.scaler for wrapper in self._wrappers if wrapper.scaler and wrapper.scaler.is_enabled()), None
+        )
         self.loss_scale = GradScalerScale(self._scaler) if loss_scale is None and self._scaler else loss_scale
         self._scaling: contextlib.ExitStack | None = None
 
@@ -75,15 +74,16 @@ class Hosts:
             self._scaling = None
 
     def check(self, *, counted: bool = False) -> None:
-        for host in self._hosts:
-            host.check(counted=counted)
+        for wrapper in self._wrappers:
+            wrapper.check(counted=counted)
 
-    def around(self, update: Callable[[], Report]) -> Report:
-        """Run the update, and tell the frameworks how it went."""
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for host in self._hosts:
-                stack.enter_context(host.stepping())
-            report = update()
-        for host in self._hosts:
-            host.finished(applied=report.applied)
-        return report
+            for wrapper in self._wrappers:
+                stack.enter_context(wrapper.stepping())
+            yield
+
+    def finished(self, *, applied: bool) -> None:
+        for wrapper in self._wrappers:
+            wrapper.finished(applied=applied)

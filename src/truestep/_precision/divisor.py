@@ -4,6 +4,12 @@ from __future__ import annotations
 
 import math
 
+import torch
+
+
+def scaled(loss: torch.Tensor, factor: float) -> torch.Tensor:
+    return loss if factor == 1 else loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
 
 def near(count: float) -> float:
     """The power of two at or just above `count`. Dividing by it rounds nothing."""

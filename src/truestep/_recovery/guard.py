@@ -72,6 +72,8 @@ def guard_of(control: Control) -> Guard:
 
 
 class Guard:
+    """Every rank of the control channel calls `run` and `once` together."""
+
     def __init__(self, control: Control) -> None:
         self._control = control
         self._ranks = frozenset(control.ranks)
@@ -108,7 +110,16 @@ class Guard:
         self.call_log = intercept.CallLog(self._ranks, self._routes)
         attempt = Attempt(control.attempts, self.call_log)
         with self._watched(attempt):
-            outcome = self._work(attempt, work)
+            outcome: Done[T] | BaseException
+            control.in_attempt = True
+            try:
+                outcome = Done(work())
+                attempt.call_log.check()
+            except BaseException as caught:
+                attempt.stopped_frozen, outcome = attempt.call_log.frozen, caught
+            finally:
+                control.in_attempt = False
+                attempt.stopped, attempt.call_log.thread = True, None
             if isinstance(outcome, Done) and not control.maximum(_VOTE, [False])[0]:
                 return outcome
             voted = isinstance(outcome, Done)
@@ -126,6 +137,13 @@ class Guard:
                     stand_ins.empty_cache()
             return failure
 
+    def once(self, work: Callable[[], T], release: Callable[[], None], note: str = "") -> T:
+        """Run work that is never tried again. If it fails on any rank, all raise."""
+        outcome = self.run(work, release)
+        if isinstance(outcome, Failure):
+            raise outcome.exception(note)
+        return outcome.value
+
     @contextlib.contextmanager
     def _watched(self, attempt: Attempt) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -135,19 +153,6 @@ class Guard:
             if self._intercepting:  # The log outlasts the work, as a hook's callback may still try to make a call.
                 stack.enter_context(intercept.recording_in(attempt.call_log))
             yield
-
-    def _work(self, attempt: Attempt, work: Callable[[], T]) -> Done[T] | BaseException:
-        self._control.in_attempt = True
-        try:
-            value = work()
-            attempt.call_log.check()
-            return Done(value)
-        except BaseException as error:
-            attempt.stopped_frozen = attempt.call_log.frozen
-            return error
-        finally:
-            self._control.in_attempt = False
-            attempt.stopped, attempt.call_log.thread = True, None
 
     def _abandon(
         self,

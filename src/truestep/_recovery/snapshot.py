@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._torch import dtensor
-from truestep._torch.modules import module_buffers
+from truestep._torch.modules import all_modules
 
 # Integer buffers of this many elements are quantised weights or masks, too large to copy at every step.
 _LARGE = 2**20
@@ -21,13 +21,14 @@ class Buffers:
     """The buffers of some modules, as they are now."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        layers = [layer for model in models for layer in model.modules()]
-        self._bound = [(layer, dict(held), _numbers(layer) if held else {}) for layer, held in module_buffers(layers)]
+        self._layers = layers = all_modules(models)
+        self._bound = {id(layer): (dict(held), _numbers(layer)) for layer in layers if (held := layer._buffers)}
         self._copied: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._watched: list[tuple[torch.Tensor, int]] = []
         # DDP overwrites its buffers with rank 0's at every step, and after a failure on rank 0 with a stand-in's zeros.
-        overwritten = {id(b) for ddp in layers if isinstance(ddp, DistributedDataParallel) for b in ddp.buffers()}
-        for buffer in {id(b): b for _, held, _ in self._bound for b in held.values() if b is not None}.values():
+        wrappers = [layer for layer in layers if isinstance(layer, DistributedDataParallel)] if self._bound else []
+        overwritten = {id(b) for ddp in wrappers for b in ddp.buffers()}
+        for buffer in {id(b): b for held, _ in self._bound.values() for b in held.values() if b is not None}.values():
             if nn.parameter.is_lazy(buffer) or buffer.is_meta or buffer.layout != torch.strided:
                 continue
             values = dtensor.local(buffer).detach() if type(buffer) is not torch.Tensor else buffer
@@ -43,9 +44,8 @@ class Buffers:
 
     @torch.no_grad()
     def restore(self) -> None:
-        for (layer, held, numbers), (_, current) in zip(
-            self._bound, module_buffers([layer for layer, _, _ in self._bound]), strict=True
-        ):
+        for layer in self._layers:
+            current, (held, numbers) = layer._buffers, self._bound.get(id(layer), ({}, {}))
             if rebound := [name for name in current if name not in held or current[name] is not held[name]]:
                 # A cache that was replaced, such as rotary embeddings', comes with attributes that describe it.
                 if not layer.state_dict().keys() & set(rebound):

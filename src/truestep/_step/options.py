@@ -5,13 +5,52 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 
+import torch
+
 from truestep._batch.cutter import Rows, Split
-from truestep._step.run import Splitting
+from truestep._precision.grad_dtypes import checked_dtype
 from truestep.policies import LossScale, Norm, Spikes
 from truestep.policies._base import Clip, whole_number
 from truestep.policies._fixed import Groups
+
+
+@dataclass
+class Options:
+    """Those that have no history."""
+
+    # None for "auto".
+    microbatch: int | None
+    split: Split | None
+    rows: Rows | None
+    max_skips: int
+    grad_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    stats_every: int | None
+
+    def __post_init__(self) -> None:
+        if not all(function is None or callable(function) for function in (self.split, self.rows)):
+            raise TypeError("split and rows must be functions: split(batch, size) and rows(batch).")
+        if self.split is not None and self.rows is None and self.microbatch is None:
+            raise ValueError(
+                'With split=, microbatch="auto" needs rows=, which gives a batch\'s length in the unit of size.'
+            )
+        if self.split is None and self.rows is not None:
+            raise ValueError("rows= measures a batch for split=, and has no effect without it. Pass both or neither.")
+        self.max_skips = whole_number(self.max_skips, "max_skips", 0)
+        self.stats_every = None if self.stats_every is None else whole_number(self.stats_every, "stats_every", 1)
+        checked_dtype(self.grad_dtype, "grad_dtype")
+        checked_dtype(self.reduce_dtype, "reduce_dtype")
+
+
+def microbatch(setting: int | str) -> int | None:
+    return None if setting == "auto" else whole_number(setting, "microbatch", 1, ' or "auto"')
+
+
+def optimizers(setting: object) -> list[object]:
+    return [] if setting is None else list(setting) if isinstance(setting, list | tuple) else [setting]
 
 
 def clip(setting: float | Mapping[str, float] | Clip | None) -> Clip:
@@ -29,19 +68,6 @@ def skip(setting: Spikes | None) -> Spikes | None:
     if not isinstance(setting, Spikes | None):
         raise TypeError(f"skip= takes a policy such as Spikes(), not {setting!r}.")
     return copy.deepcopy(setting)
-
-
-def splitting(microbatch: int | str, split: Split | None, rows: Rows | None) -> Splitting:
-    fixed = None if microbatch == "auto" else whole_number(microbatch, "microbatch", 1, ' or "auto"')
-    if not all(function is None or callable(function) for function in (split, rows)):
-        raise TypeError("split and rows must be functions: split(batch, size) and rows(batch).")
-    if split is not None and rows is None and fixed is None:
-        raise ValueError(
-            'With split=, microbatch="auto" needs rows=, which gives a batch\'s length in the unit of size.'
-        )
-    if split is None and rows is not None:
-        raise ValueError("rows= measures a batch for split=, and has no effect without it. Pass both or neither.")
-    return Splitting(fixed, split, rows)
 
 
 def loss_scale(setting: float | str | LossScale | None) -> LossScale | None:

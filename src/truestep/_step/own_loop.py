@@ -1,61 +1,81 @@
-"""What `Step.scale` keeps for `Step.apply`, in a loop that calls backward itself."""
+"""Keeping a Step's promises in a loop that calls backward itself, between `scale` and `apply`."""
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable, Mapping
 
 import torch
 
+from truestep._engines.base import optimizer_engines
 from truestep._errors import LayoutError
-from truestep._layout.layout import Layout
+from truestep._step.plan import PROPOSED, StepPlan
 from truestep._step.results import LocalResults
-from truestep._step.trained import Trained
+from truestep._torch import dtensor
 
 
-class OwnLoop:
-    """From the first `scale` of a step to its `apply`."""
+def start(plan: StepPlan) -> None:
+    """Before the step's first backward. It holds until the gradients are cleared."""
+    plan.renew()
+    _check_dtypes(plan)
+    plan.enforce_dtypes()
+    for engine in plan.engines:
+        plan.during_step.enter_context(engine.in_own_loop(plan.trained.dtypes))
 
-    def __init__(self, layout: Layout, trained: Trained) -> None:
-        self._layout, self._trained = layout, trained
-        self._contract = contextlib.ExitStack()
-        self.close()
 
-    def close(self) -> None:
-        self._contract.close()
-        self.scaled = False
-        self.tally = LocalResults(self._layout._copies.device, self._layout._global.data)
+def agree(
+    plan: StepPlan,
+    scaled: LocalResults | None,
+    count: torch.Tensor | float | None,
+    propose: Callable[[], Mapping[str, int]],
+) -> LocalResults:
+    """Raise on every rank unless all can apply their gradients. `scaled` has the losses that `scale` was given."""
+    results = scaled or LocalResults(plan.layout)
 
-    def note(self, loss: torch.Tensor) -> None:
-        engines, trained = self._layout._local.engines, self._trained
-        if not self.scaled:
-            trained.refresh()
-            trained.check_dtypes()
-            trained.enforce_dtypes()
-            for engine in engines:
-                self._contract.enter_context(engine.in_own_loop(trained.dtypes))
-            self.scaled = True
-        for engine in engines:
-            engine.before_own_backward(trained.dtypes)
-        # torch's schedules also call the loss function on made-up inputs, to learn shapes.
-        if self._layout._global.stages == 1:
-            self.tally.losses.append(self.tally.kept(loss, "The loss"))
+    def propose_to_apply() -> Mapping[str, int]:
+        proposal = propose()
+        _check_backwards(plan, scaled=scaled is not None)
+        results.kinds.add("Sum" if count is None else "Mean")
+        results.counts += [] if count is None else [results.kept(count, "count")]
+        return {**proposal, "counts": count is not None, "omits": count is None}
 
-    def check(self) -> None:
-        """Raise if the dtypes that were asked for cannot have held."""
-        trained = self._trained
-        trained.check_dtypes()
-        if any(engine.holds_unreduced() for engine in self._layout._local.engines):
+    agreed = plan.layout._control.agree("applying gradients", propose_to_apply, [*PROPOSED, "counts", "omits"])
+    if agreed["counts"] and agreed["omits"]:
+        raise ValueError("Some ranks passed apply() a count and others none. Pass count=0 where there is none.")
+    plan.accept(agreed)
+    return results
+
+
+def _check_backwards(plan: StepPlan, *, scaled: bool) -> None:
+    _, params, dtypes, _ = plan.trained
+    for engine in optimizer_engines(plan.engines):
+        engine.before_own_backward(dtypes)  # It refuses.
+    _check_dtypes(plan)
+    if any(engine.holds_unreduced() for engine in plan.engines):
+        raise ValueError(
+            "FSDP has not reduced these gradients: the last backward ran with gradient sync or its all-reduce "
+            "turned off. Turn them on for the last backward before apply()."
+        )
+    if plan.layout._already_synced():
+        raise LayoutError("sync_grads() has summed these gradients, and apply() would again. Leave it to apply().")
+    if scaled:
+        return
+    if plan.engines and (dtypes.grads or dtypes.wire) and any(param.grad is not None for param in params):
+        raise ValueError(
+            "Under DDP or FSDP, grad_dtype and reduce_dtype take hold in step.scale(loss), which this rank has "
+            "not called. Call step.scale(loss).backward(), or let the step run the backward."
+        )
+    plan.enforce_dtypes()  # A rank that ran no backward still receives the others' gradients.
+
+
+def _check_dtypes(plan: StepPlan) -> None:
+    """Raise if a backward has left a gradient in another dtype than was asked for."""
+    indices, params, dtypes, _ = plan.trained
+    # Otherwise torch holds each gradient to its parameter's dtype.
+    for index, param in zip(indices, params, strict=True) if dtypes.grads or dtypes.asked or plan.engines else ():
+        expected = dtypes.grads.get(id(param), param.dtype)
+        if expected is not None and (grad := param.grad) is not None and dtensor.local(grad).dtype != expected:
             raise ValueError(
-                "FSDP has not reduced these gradients: the last backward ran with gradient sync or its all-reduce "
-                "turned off. Turn them on for the last backward before apply()."
+                f"The gradient of '{plan.name(index)}' was accumulated in {grad.dtype}, not {expected}. Call "
+                "step.scale(loss).backward(), or let the step run the backward. On a stage that has no loss to scale, "
+                "set grad_dtype on the parameters themselves."
             )
-        if self._layout._already_synced():
-            raise LayoutError("sync_grads() has summed these gradients, and apply() would again. Leave it to apply().")
-        relies_on_scale = self._layout._local.engines and (trained.dtypes.grads or trained.dtypes.wire)
-        if relies_on_scale and not self.scaled and any(param.grad is not None for param in trained.params):
-            raise ValueError(
-                "Under DDP or FSDP, grad_dtype and reduce_dtype take hold in step.scale(loss), which this rank has "
-                "not called. Call step.scale(loss).backward(), or let the step run the backward."
-            )
-        if not self.scaled:
-            trained.enforce_dtypes()  # A rank that ran no backward still receives the others' gradients.

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from truestep._batch import tree
-from truestep._comm.c10d import Ranks
+from truestep._layout.layout import Layout
 from truestep._reducers import Cat, Max, Mean, Min, Sum
 from truestep._torch import dtensor
 
@@ -26,10 +26,10 @@ _FORMS = (
 
 
 class LocalResults:
-    """Nothing here waits for the device."""
+    """The losses, counts and metrics of one attempt. Nothing here waits for the device."""
 
-    def __init__(self, device: torch.device, data: Ranks) -> None:
-        self._device, self._data = device, data
+    def __init__(self, layout: Layout) -> None:
+        self._device, self._data = layout._copies.device, layout._global.data
         self.kinds: set[str] = set()
         self.differentiable = False
         self.losses: list[Number] = []
@@ -122,7 +122,20 @@ class LocalResults:
         vector = torch.tensor(on_host, dtype=torch.float64, device="cpu").to(self._device, non_blocking=True)
         if not any(isinstance(number, torch.Tensor) for number in numbers):
             return vector
-        return torch.stack([n if isinstance(n, torch.Tensor) else vector[i] for i, n in enumerate(numbers)])
+        return torch.stack([n.double() if isinstance(n, torch.Tensor) else vector[i] for i, n in enumerate(numbers)])
+
+    def add_up(self, numbers: list[Number]) -> tuple[Number, Number]:
+        """Their sum, and that of their magnitudes."""
+        if not any(isinstance(number, torch.Tensor) for number in numbers):
+            return sum(numbers), sum(abs(float(number)) for number in numbers)
+        vector = self.stacked(numbers)
+        return vector.sum(), vector.abs().sum()
+
+    def sums_of(self, metric: Metric) -> tuple[Number, Number, Number]:
+        """Its value, or for a `Max` or `Min` its NaNs; its count; whether this rank has it."""
+        values = self.values.get(metric, [])
+        value = self.add_up([value != value for value in values] if metric[1] in ("Max", "Min") else values)[0]
+        return value, self.add_up(self.weights.get(metric, []))[0], metric in self.values
 
     def extreme(self, metric: Metric) -> torch.Tensor:
         """This rank's largest value of a `Max`, or the negative of its smallest of a `Min`."""

@@ -11,7 +11,7 @@ from truestep._engines.base import FlatUnit
 from truestep._layout.layout import Layout
 from truestep._layout.local_layout import LocalParam
 from truestep._precision.masters import Masters
-from truestep._step.trained import Trained
+from truestep._step.plan import StepPlan
 from truestep._torch import dtensor
 
 
@@ -21,9 +21,9 @@ class _Entry(NamedTuple):
     flat: FlatUnit | None
 
 
-def saved(layout: Layout, trained: Trained) -> dict[str, torch.Tensor]:
-    entries, found = _entries(layout, trained), {}
-    for masters in trained.masters:
+def saved(plan: StepPlan) -> dict[str, torch.Tensor]:
+    entries, found = _entries(plan), {}
+    for masters in plan.updater.masters:
         masters.allocate()
     for name, (members, flat) in entries.items():
         if tensors := {id(p): masters.tensors[id(p)] for masters, p in members if id(p) in masters.tensors}:
@@ -31,12 +31,10 @@ def saved(layout: Layout, trained: Trained) -> dict[str, torch.Tensor]:
     return found
 
 
-def matched(
-    state: Mapping[str, torch.Tensor], layout: Layout, trained: Trained
-) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:
+def matched(state: Mapping[str, torch.Tensor], plan: StepPlan) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:
     """Each parameter that has a master in `state`, with this rank's values of it. Raises if they do not fit."""
-    entries = _entries(layout, trained)
-    if state and not entries and trained.params:
+    entries = _entries(plan)
+    if state and not entries and plan.trained.params:
         raise ValueError(
             "The state has master weights, but this Step keeps none. Pass the grad_dtype it was saved with."
         )
@@ -58,8 +56,9 @@ def matched(
     return found
 
 
-def _entries(layout: Layout, trained: Trained) -> dict[str, _Entry]:
+def _entries(plan: StepPlan) -> dict[str, _Entry]:
     """This rank's parameters that need a master. But for FSDP1's, their names are the same in every layout."""
+    layout = plan.layout
     local_params, global_layout = layout._local.local_params, layout._global
     flats: dict[int, tuple[str, FlatUnit | None]] = {}
     for flat in (flat for engine in layout._local.engines for flat in engine.flat_units()):
@@ -68,7 +67,7 @@ def _entries(layout: Layout, trained: Trained) -> dict[str, _Entry]:
         name += "".join(sorted({_piece(local_param, layout) for local_param in held}))
         flats |= dict.fromkeys(map(id, flat.params), (name, flat))
     entries: dict[str, _Entry] = {}
-    for masters in trained.masters:
+    for masters in plan.updater.masters:
         for param in filter(masters.needs_master, masters.params()):
             index = layout._index[id(param)]
             own_name = global_layout.names[global_layout.placements[index].weight] + _piece(local_params[index], layout)

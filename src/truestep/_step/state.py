@@ -3,23 +3,57 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import json
+import logging
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from truestep._batch.sizer import Sizer
-from truestep._layout.layout import Layout
+from truestep._errors import StepError
+from truestep._optimizers.wrappers import GradScalerScale
 from truestep._step import saved_masters
-from truestep._step.trained import Trained
+from truestep._step.options import Options
+from truestep._step.plan import StepPlan
 from truestep._torch import dtensor
-from truestep.policies import LossScale, Spikes
+from truestep.policies import AGC, AdaGC, AutoClip, LossScale, Norm, Spikes, Value, ZClip
 from truestep.policies._base import Clip
+from truestep.policies._fixed import Groups
 
 VERSION = 1
-Record = TypeVar("Record", "Counters", Sizer)
+# Each saved key with its field. These sets never grow: torch.distributed.checkpoint refuses an older save over one
+# missing key, before our code runs. New state goes inside the JSON text under "policies".
+_COUNTERS = {
+    "steps": "steps",
+    "skips": "skips",
+    "skips_in_a_row": "skips_in_a_row",
+    "count": "count",
+    "count_per_token": "count_per_token",
+}
+_SIZER = {
+    "size": "size",
+    "fits": "fits",
+    "fails": "fails",
+    "calm": "calm",
+    "patience": "patience",
+    "strained": "memory_tight",
+}
+# What each policy is saved as. A state loads with or without a framework's GradScaler.
+_KINDS: dict[type, str] = {
+    Norm: "Norm",
+    Groups: "Groups",
+    Value: "Value",
+    AGC: "AGC",
+    AutoClip: "AutoClip",
+    ZClip: "ZClip",
+    AdaGC: "AdaGC",
+    Spikes: "Spikes",
+    LossScale: "LossScale",
+    GradScalerScale: "LossScale",
+}
+
+logger = logging.getLogger("truestep")
 
 
 @dataclass
@@ -31,6 +65,21 @@ class Counters:
     # The last global count, and what it was for each token guessed. They set the provisional divisor.
     count: float = 1.0
     count_per_token: float = 1.0
+
+    def count_step(self, skip_reason: str | None, max_skips: int, *, logs: bool) -> None:
+        self.steps += 1
+        if skip_reason is None:
+            self.skips_in_a_row = 0
+            return
+        self.skips += 1
+        self.skips_in_a_row += 1
+        if logs:
+            logger.warning("Skipped step %d: %s.", self.steps - 1, skip_reason)
+        if self.skips_in_a_row > max_skips:
+            raise StepError(
+                f"{self.skips_in_a_row} steps in a row were skipped, the last for: {skip_reason}. The weights are "
+                "those of the last applied step. Check the data and the learning rate, or raise max_skips."
+            )
 
 
 @dataclass
@@ -51,24 +100,26 @@ class State:
         dynamic = self.loss_scale if self.loss_scale is not None and self.loss_scale._state() else None
         return {"clip": self.clip, "skip": self.skip, "loss_scale": dynamic}
 
-    def checksum(self) -> int:
+    def checksum(self, options: Options) -> int:
         """Equal on ranks that will take the same decisions."""
-        return zlib.crc32(repr((self.counters, self.scale)).encode())
+        return zlib.crc32(
+            repr((self.counters, self.scale, self.clip, self.skip, options.max_skips, options.stats_every)).encode()
+        )
 
-    def save(self, layout: Layout, trained: Trained) -> dict[str, Any]:
+    def save(self, plan: StepPlan) -> dict[str, Any]:
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
         return {
             "version": VERSION,
-            "counters": dataclasses.asdict(self.counters),
-            "microbatch": dataclasses.asdict(self.size),
-            "evaluation_microbatch": dataclasses.asdict(self.evaluation_size),
+            "counters": _saved(self.counters, _COUNTERS),
+            "microbatch": _saved(self.size, _SIZER),
+            "evaluation_microbatch": _saved(self.evaluation_size, _SIZER),
             "policies": json.dumps(
                 {keyword: [_kind(policy), policy and policy._state()] for keyword, policy in self._policies().items()}
             ),
-            "masters": saved_masters.saved(layout, trained),
+            "masters": saved_masters.saved(plan),
         }
 
-    def load(self, saved: Mapping[str, Any], layout: Layout, trained: Trained) -> None:
+    def load(self, saved: Mapping[str, Any], plan: StepPlan) -> None:
         """Everything is checked before anything changes."""
         version = saved.get("version") if isinstance(saved, Mapping) else None
         if not isinstance(version, int):
@@ -76,10 +127,10 @@ class State:
         if version > VERSION:
             raise ValueError(f"This state has version {version}, and this truestep reads up to {VERSION}. Upgrade it.")
         try:
-            counters = _record(Counters, saved["counters"])
-            sizes = _record(Sizer, saved["microbatch"]), _record(Sizer, saved["evaluation_microbatch"])
+            counters = Counters(**_fields(saved["counters"], _COUNTERS))
+            sizes = [Sizer(**_fields(saved[key], _SIZER)) for key in ("microbatch", "evaluation_microbatch")]
             histories = self._matched_histories(json.loads(saved["policies"]))
-            copies = saved_masters.matched(saved.get("masters", {}), layout, trained)
+            copies = saved_masters.matched(saved.get("masters", {}), plan)
         except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"This Step's state is damaged or incomplete: {error!r}.") from error
         self.counters, (self.size, self.evaluation_size) = counters, sizes
@@ -104,10 +155,15 @@ class State:
 
 
 def _kind(policy: object) -> str | None:
-    return None if policy is None else type(policy).__name__
+    """A user's subclass goes by its own name."""
+    return None if policy is None else _KINDS.get(type(policy), type(policy).__name__)
 
 
-def _record(kind: type[Record], saved: Mapping[str, Any]) -> Record:
-    if wrong := [name for name, value in saved.items() if not isinstance(value, int | float) or not value >= 0]:
+def _saved(record: object, keys: Mapping[str, str]) -> dict[str, float]:
+    return {key: getattr(record, name) for key, name in keys.items()}
+
+
+def _fields(saved: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    if wrong := [key for key, value in saved.items() if not isinstance(value, int | float) or not value >= 0]:
         raise TypeError(f"{wrong[0]} is {saved[wrong[0]]!r}")
-    return kind(**{field.name: saved[field.name] for field in dataclasses.fields(kind)})
+    return {name: saved[key] for key, name in keys.items()}

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,26 +14,30 @@ from torch import nn
 
 from truestep._batch.cutter import Rows, Split
 from truestep._engines import Pipeline
+from truestep._engines.base import optimizer_engines
 from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._norm.gradients import Weights
 from truestep._norm.scope import require_layout
 from truestep._norm.sums import LocalGradients, NormOptions
-from truestep._optimizers.wrappers import Hosts
+from truestep._optimizers.engine import EngineUpdater
+from truestep._optimizers.plain import PlainUpdater
+from truestep._optimizers.updater import Updater
+from truestep._optimizers.wrappers import Wrappers
 from truestep._precision import divisor
+from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
-from truestep._step import options, transport
-from truestep._step.accumulate import Accumulate, scaled
-from truestep._step.engine_trained import trained_by
-from truestep._step.microbatches import Microbatches
-from truestep._step.preflight import Preflight
-from truestep._step.results import Metric
-from truestep._step.runner import Runner
+from truestep._step import microbatches, options, own_loop, transport, update
+from truestep._step.plan import StepPlan
+from truestep._step.results import LocalResults, Metric
+from truestep._step.run import Run
 from truestep._step.state import State
 from truestep._step.totals import Flags, Totals
-from truestep._step.update import Update
 from truestep.policies import LossScale, Spikes
-from truestep.policies._base import Clip, whole_number
+from truestep.policies._base import Clip
+
+# Comparing copies reads all their weights, so it is done at steps 2, 4, 8 and so on, and then at this interval.
+_COMPARE_EVERY = 512
 
 
 class Step:
@@ -80,24 +87,34 @@ class Step:
         stats_every: int | None = None,
     ) -> None:
         self.layout = layout if isinstance(layout, Layout) else Layout(model)
-        with self.layout._control.raise_on_all("building a Step"):
-            require_layout(layout)
-            self.layout._require_model(model)
-            splitting = options.splitting(microbatch, split, rows)
-            max_skips = whole_number(max_skips, "max_skips", 0)
-            stats_every = None if stats_every is None else whole_number(stats_every, "stats_every", 1)
-            hosts = Hosts(optimizer, options.loss_scale(loss_scale))
-            optimizer, loss_scale = hosts.optimizers, hosts.loss_scale
-            state = self._state = State(options.clip(clip), options.skip(skip), loss_scale)
-            trained = trained_by(self.layout, optimizer, grad_dtype, reduce_dtype)
-            state.loss_scale = trained.configured(clip, state.loss_scale)
-        self.layout._make_groups(self.layout._routes.data)
-        state.clip._bind(Weights(self.layout))
-        runner = self._runner = Runner(model, self.layout, trained, splitting, hosts)
-        self._preflight = Preflight(runner, state, repr((state.clip, state.skip, max_skips, stats_every)))
-        self._accumulate = Accumulate(runner, self._preflight, state)
-        self._update = Update(self.layout, trained, runner, state, max_skips, stats_every)
+        with contextlib.ExitStack() as opened:
+            with self.layout._control.raise_on_all("building a Step"):
+                require_layout(layout)
+                self.layout._require_model(model)
+                checked = options.Options(
+                    options.microbatch(microbatch), split, rows, max_skips, grad_dtype, reduce_dtype, stats_every
+                )
+                wrappers = self._wrappers = Wrappers(options.optimizers(optimizer), options.loss_scale(loss_scale))
+                state = self._state = State(options.clip(clip), options.skip(skip), wrappers.loss_scale)
+                updater: Updater
+                if engines := optimizer_engines(self.layout._local.engines):
+                    updater = EngineUpdater(engines, wrappers.optimizers, clips=clip is not None)
+                    state.loss_scale = state.loss_scale or updater.loss_scale()
+                else:
+                    updater = PlainUpdater(wrappers.optimizers, grad_dtype)
+                for masters in updater.masters:
+                    opened.callback(masters.release)
+                self._plan = StepPlan(model, self.layout, updater, checked)
+            self.layout._make_groups(self.layout._routes.data)
+            state.clip._bind(Weights(self.layout))
+            self._guard = guard_of(self.layout._control).acquire()
+            for close in (self._guard.release, self._plan.close, wrappers.stop):
+                opened.callback(close)
+            self._opened: contextlib.ExitStack | None = opened.pop_all()
+        self._metrics: list[Metric] = []
         self._evaluation_metrics: list[Metric] = []
+        # The losses that `scale` was given since the last step, or None if it was not called.
+        self._scaled: LocalResults | None = None
 
     def __call__(self, loss_fn: Callable[..., object], batch: Any) -> Report:
         """Take one step on this data rank's share of the batch.
@@ -105,17 +122,101 @@ class Step:
         `loss_fn(microbatch)` returns a `Mean` or a `Sum`, or one of them and a dict of metrics. It may run extra
         times, for padding and retries. Gradients found on entry are discarded, and none are left behind.
         """
-        attempts = self._runner.attempts("taking a step", batch, self._state.size)
-        self._runner.discard_gradients()
-        try:
-            totals, multiplier = self._accumulate(loss_fn, attempts, self._update.wanted())
-            attempts.succeeded(strained=totals["strained"] > 0)
+        run = Run(batch, self._plan, self._state, self._propose)
+        with self._one_step(run.topic):
+            self._plan.clear_gradients()
+            totals = self._checked(self._until_it_fits(self._train, loss_fn, run))
+            if not totals.flags.differentiable and (totals.count or totals.flags.sums):
+                raise ValueError("The loss has no gradient on any rank. Is it detached, or the whole model frozen?")
+            multiplier = run.multiplier(is_mean=bool(totals.flags.means))
+            run.learn_from(totals)
             if not totals.is_finite:
-                attempts.rewind(random=False)  # Running statistics would keep the NaN.
-            loss = totals.summed_loss / (1 if totals["sums"] else totals.count or math.nan)
-            return self._update(totals, multiplier, loss, attempts.largest, attempts.retries)
+                run.restore(random=False)  # Running statistics would keep the NaN.
+            loss = totals.summed_loss / (1 if totals.flags.sums else totals.count or math.nan)
+            report = self._update(totals, loss, multiplier)
+            return dataclasses.replace(report, microbatch=run.largest, retries=run.retries)
+
+    def _until_it_fits(self, work: Callable[..., Totals | None], fn: Callable[..., object], run: Run) -> Totals:
+        """The only retry loop. It ends on all ranks alike: with totals, or with an error and the model as it was."""
+        plan, size_before = self._plan, dataclasses.replace(run.sizer)
+        release = plan.release if run.training else plan.reset_engines
+        try:
+            while True:
+                run.agree()
+                # A call and not a `with` block: a running frame cannot be cleared, and would keep its activations.
+                outcome = self._guard.run(functools.partial(work, fn, run), release)
+                if isinstance(outcome, Failure):
+                    run.restore()
+                    run.shrink_or_raise(outcome)
+                else:
+                    totals = outcome.value or self._guard.once(functools.partial(self._reduce, run), release)
+                    if not run.must_repeat(totals):
+                        return totals
+                    plan.clear_gradients()
+                    run.restore()
+                    del totals
+                del outcome
+        except BaseException:
+            vars(run.sizer).update(vars(size_before))  # A batch that was given up on says nothing about the next one.
+            raise
+
+    def _train(self, loss_fn: Callable[..., object], run: Run) -> Totals | None:
+        """One attempt. None if the reduction cannot be run twice, and so waits until all ranks have got this far."""
+        plan, cut = self._plan, run.start_attempt()
+        plan.enforce_dtypes()
+        run.sync = plan.sync("driven")
+        early = run.sync.early if plan.overlaps and not plan.reduces_late else None
+        reserved = plan.updater.reserve_state() if plan.options.microbatch is None else []
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                microbatches.run(loss_fn, cut, plan, run.take, self._guard.call_log, early)
         finally:
-            self._runner.end_step()
+            reserved.clear()
+        return None if plan.reduces_late else self._reduce(run)
+
+    def _reduce(self, run: Run) -> Totals:
+        for engine in self._plan.engines:
+            engine.reduce_late()
+        gradients = self._plan.finish_sums(run.sync)
+        step = self._state.counters.steps + 1
+        compares = step % _COMPARE_EVERY == 0 or (step > 1 and step.bit_count() == 1)
+        weights = self.layout._copied_weights() if compares else None
+        return Totals(
+            self.layout,
+            run.results,
+            self._metrics,
+            run.flags(),
+            gradients,
+            self._norm_options(),
+            run.fingerprint(),
+            weights,
+        ).all_reduce()
+
+    def _checked(self, totals: Totals) -> Totals:
+        """The totals with every metric in them, unless they show that the result would be wrong."""
+        if totals.flags.new_metrics:
+            totals.name_new_metrics()
+            self._guard.once(totals.all_reduce, self._plan.release)
+        try:
+            totals.check()
+        except Exception:
+            self._plan.release()  # Wrappers that ran out of order may have kept weights that they gathered wrongly.
+            raise
+        return totals
+
+    def _update(self, totals: Totals, loss: float | None, multiplier: float) -> Report:
+        """Skip, or multiply once and step the optimizer. That is never retried."""
+        plan, state = self._plan, self._state
+        objective = update.objective(totals, loss, multiplier)
+        reason, clipped = update.reason_to_skip(totals, objective, plan, state), objective.norm
+        if reason is None:
+            step = functools.partial(update.clip_and_step, totals, objective, plan, state, self._guard)
+            note = "Some weights may have been updated and others not: restart from a checkpoint."
+            with self._wrappers.stepping():
+                clipped = self._guard.once(step, plan.release, note)
+        report = update.finish(totals, objective, reason, clipped, plan, state)
+        self._wrappers.finished(applied=report.applied)
+        return report
 
     def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
@@ -126,31 +227,44 @@ class Step:
         >>> step.evaluate(lambda microbatch: {"rows": Sum(len(microbatch["x"]))}, batch)
         {'rows': 4.0}
         """
-        runner, metrics = self._runner, self._evaluation_metrics
-        attempts = runner.attempts("evaluating", batch, self._state.evaluation_size)
-
-        def work(share: Microbatches) -> Totals:
-            tally = runner.tally()
-            runner.passes.evaluate(fn, share, lambda result, real: tally.add_metrics(result, real=real, joining=True))
-            return Totals(
-                self.layout._copies, tally, metrics, LocalGradients(), runner.signals(attempts), NormOptions()
-            )
-
-        totals = runner.checked(attempts.until_it_fits(work, runner.passes.reset), metrics)
-        attempts.succeeded(strained=totals["strained"] > 0)
+        run = Run(batch, self._plan, self._state, None)
+        self._require_ready(run.topic)
+        totals = self._checked(self._until_it_fits(self._forward, fn, run))
+        run.learn_from(totals)
         results: dict[str, Any] = totals.metrics()
-        if any(kind == "Cat" and name in results for name, kind in metrics):
-            results |= transport.join(self.layout._control, self.layout._global.reporting_ranks, totals.tally.joined)
+        if any(kind == "Cat" and name in results for name, kind in self._evaluation_metrics):
+            results |= transport.join(self.layout._control, self.layout._global.reporting_ranks, run.results.joined)
         return results
+
+    def _forward(self, fn: Callable[..., object], run: Run) -> Totals:
+        cut = run.start_attempt()
+        with torch.no_grad():
+            microbatches.run(fn, cut, self._plan, run.take, self._guard.call_log)
+        return Totals(
+            self.layout,
+            run.results,
+            self._evaluation_metrics,
+            run.flags(),
+            LocalGradients(),
+            NormOptions(),
+            run.fingerprint(),
+        ).all_reduce()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call `backward()` on, in a loop that ends in `apply`. Not a collective."""
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"scale() takes a tensor, not {type(loss).__name__}. The count goes to apply(count=).")
-        self._runner.require_ready("scaling a loss")
-        self._runner.hosts.start()
-        self._runner.own_loop.note(loss)
-        return scaled(loss, self._own_multiplier)
+        self._require_ready("scaling a loss")
+        self._wrappers.start()
+        if self._scaled is None:
+            own_loop.start(self._plan)
+            self._scaled = LocalResults(self.layout)
+            self._plan.during_step.callback(setattr, self, "_scaled", None)
+        for engine in self._plan.engines:
+            engine.before_own_backward(self._plan.trained.dtypes)
+        if self.layout._global.stages == 1:  # torch's schedules also call the loss on made-up inputs, to learn shapes.
+            self._scaled.losses.append(self._scaled.kept(loss, "The loss"))
+        return divisor.scaled(loss, self._own_multiplier())
 
     def apply(self, count: torch.Tensor | float | None = None) -> Report:
         """Finish a step whose backwards the caller ran: reduce, check, clip, step, and clear the gradients.
@@ -163,51 +277,56 @@ class Step:
         >>> step.apply(count=4).applied
         True
         """
-        runner, global_layout = self._runner, self.layout._global
-        runner.require_ready("applying gradients")
+        plan, layout = self._plan, self.layout._global
+        with self._one_step("applying gradients"):
+            results = own_loop.agree(plan, self._scaled, count, lambda: self._propose(counted=count is not None))
 
-        def reduce() -> Totals:
-            aliases.separate_if_needed(runner.trained.params)
-            sync = runner.trained.sync("mean" if count is None else "sum")
-            sync.finish()
-            gradients, loop = runner.trained.local_gradients(sync, driven=False), runner.own_loop
-            signals = Flags(scaled=loop.scaled)
-            return Totals(self.layout._copies, loop.tally, [], gradients, signals, self._update.wanted())
+            def reduce() -> Totals:
+                aliases.separate_if_needed(plan.trained.params)
+                gradients = plan.finish_sums(plan.sync("mean" if count is None else "sum"))
+                flags = Flags(scaled=self._scaled is not None)
+                return Totals(self.layout, results, [], flags, gradients, self._norm_options()).all_reduce()
 
-        try:
-            self._agree_to_apply(count)
-            totals = runner.checked(runner.once(reduce), [])
-            if not totals["scaled"] and self._state.scale != 1:
+            totals = self._checked(self._guard.once(reduce, plan.release))
+            if not totals.flags.scaled and self._state.scale != 1:
                 raise ValueError(
                     "This Step has a loss_scale, but no loss was scaled. Call step.scale(loss).backward()."
                 )
-            multiplier = self._own_multiplier if totals["scaled"] else 1.0
-            if totals.count and math.isfinite(totals.count) and self._preflight.in_fp16:
+            multiplier = self._own_multiplier() if totals.flags.scaled else 1.0
+            if totals.count and math.isfinite(totals.count) and plan.in_fp16:
                 self._state.counters.count = totals.count
-            loss = totals.summed_loss / (len(global_layout.data) if count is None else totals.count or math.nan)
-            known = loss if totals["scaled"] and global_layout.stages == 1 else None
-            return self._update(totals, multiplier, known)
-        finally:
-            runner.end_step()
+            loss = totals.summed_loss / (len(layout.data) if count is None else totals.count or math.nan)
+            return self._update(totals, loss if totals.flags.scaled and layout.stages == 1 else None, multiplier)
 
-    def _agree_to_apply(self, count: torch.Tensor | float | None) -> None:
-        loop, preflight = self._runner.own_loop, self._preflight
-
-        def propose() -> Mapping[str, int]:
-            proposal = preflight.propose(counted=count is not None)
-            loop.check()
-            loop.tally.kinds.add("Sum" if count is None else "Mean")
-            loop.tally.counts += [] if count is None else [loop.tally.kept(count, "count")]
-            return {**proposal, "counts": count is not None, "omits": count is None}
-
-        agreed = self.layout._control.agree("applying gradients", propose, [*preflight.keys, "counts", "omits"])
-        if agreed["counts"] and agreed["omits"]:
-            raise ValueError("Some ranks passed apply() a count and others none. Pass count=0 where there is none.")
-        preflight.accept(agreed)
-
-    @property
     def _own_multiplier(self) -> float:
         return self._state.scale / divisor.near(self._state.counters.count)
+
+    def _propose(self, *, counted: bool = False) -> Mapping[str, int]:
+        """`counted`: the user's own backwards were of sums, and `apply` has their count."""
+        self._wrappers.check(counted=counted)
+        self._wrappers.start()
+        checksum = self._state.checksum(self._plan.options)
+        return self._plan.propose(checksum, scales_loss=self._state.loss_scale is not None)
+
+    def _norm_options(self) -> NormOptions:
+        every = self._plan.options.stats_every
+        return NormOptions(every is not None and self._state.counters.steps % every == 0, self._state.clip._norm_type)
+
+    def _require_ready(self, topic: str) -> None:
+        if self._opened is None:
+            raise RuntimeError("This Step has been closed. Build a new one.")
+        self.layout._control.require_idle(topic)
+        self._guard.device = self.layout._copies.device
+
+    @contextlib.contextmanager
+    def _one_step(self, topic: str) -> Iterator[None]:
+        """However a step ends, it leaves no gradients behind."""
+        self._require_ready(topic)
+        try:
+            yield
+        finally:
+            self._wrappers.stop()
+            self._plan.clear_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         """The policies, loss scale, master weights, counters and microbatch sizes. Not a collective.
@@ -217,15 +336,17 @@ class Step:
         >>> Step(model, optimizer).state_dict()["version"]
         1
         """
-        return self._state.save(self.layout, self._runner.trained)
+        return self._state.save(self._plan)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a `state_dict()`, on every rank. A state that does not fit is refused, and changes nothing."""
-        self._state.load(state, self.layout, self._runner.trained)
+        self._state.load(state, self._plan)
 
     def close(self) -> None:
         """Give back the side thread and the optimizer's hooks. Not a collective, and not needed before exit."""
-        self._runner.close()
+        opened, self._opened = self._opened, None
+        if opened is not None:
+            opened.close()
 
     def __enter__(self) -> Step:
         return self

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,174 +13,193 @@ import torch.distributed as dist
 from truestep import _kernels
 from truestep._comm.checksums import zero_sum_weight
 from truestep._errors import LayoutError, StepError
-from truestep._layout.copies import Copies
+from truestep._layout.layout import Layout
 from truestep._norm.sums import LocalGradients, NormOptions, Sums, local_sums
-from truestep._step.results import LocalResults, Metric
+from truestep._step.results import LocalResults, Metric, Number
+
+N = TypeVar("N")
+
+
+class Flags(NamedTuple):
+    """Small facts about a rank's attempt. In `Totals`, each is summed over the ranks."""
+
+    memory_tight: float = 0
+    sent_too_soon: float = 0
+    # Sums to zero if the ranks ran their wrappers' units in one order.
+    unit_order: float = 0
+    # Whether `Step.scale` was called.
+    scaled: float = 0
+    # These are read from the results: the kinds of loss, and whether one of the metrics had no room in the vector.
+    means: float = 0
+    sums: float = 0
+    differentiable: float = 0
+    new_metrics: float = 0
 
 
 @dataclass
-class Flags:
-    """Small facts about this rank's attempt. Each is summed over the ranks."""
+class _Scalars(Generic[N]):
+    """A `_drift` sums to zero if the ranks that should agree do. It is judged against the `_size` after it."""
 
-    strained: float = 0
-    sent_too_soon: float = 0
-    unit_order: float = 0
-    scaled: float = 0
+    loss: N
+    count: N
+    value_drift: N
+    value_size: N
+    count_drift: N
+    count_size: N
+    batch_drift: N
+    batch_size: N
+    weight_drift: N
+    weight_size: N
+    # The ranks that gave a count, the sum of their stages, and that of the stages' squares.
+    counting: N
+    counting_stage: N
+    counting_stage_squared: N
+
+
+@dataclass
+class Totals:
+    """This rank's side of the all-reduce, and after `all_reduce` the sums, which are equal on every rank."""
+
+    layout: Layout
+    results: LocalResults
+    # Every metric seen so far, which sets the vector's length. `name_new_metrics` extends it.
+    known_metrics: list[Metric]
+    own_flags: Flags
+    gradients: LocalGradients
+    options: NormOptions
     # Of the batch's first rows. All stages must have the same.
-    batch: torch.Tensor | float = 0.0
+    fingerprint: Number = 0.0
     # The indices and values of weights whose copies are to be compared in this step.
     weights: tuple[tuple[int, ...], list[torch.Tensor]] | None = None
 
-
-_FLAGS = ("means", "sums", "differentiable", "new_metrics", "strained", "sent_too_soon", "unit_order", "scaled")
-_SUMS = ("loss", "count", "value_tilt", "value_size", "count_tilt", "count_size", "batch_tilt", "batch_size")
-_STAGES = ("counting", "counting_stage", "counting_stage_squared")
-_NAMED = (*_SUMS, *_STAGES, "weight_size", "weight_tilt", *_FLAGS)
-
-
-class Totals:
-    """Sums over all ranks, read to the host in one transfer. Equal on every rank."""
-
-    def __init__(
-        self,
-        copies: Copies,
-        tally: LocalResults,
-        metrics: Sequence[Metric],
-        gradients: LocalGradients,
-        signals: Flags,
-        wanted: NormOptions,
-    ) -> None:
-        self._copies, self.tally, self.gradients = copies, tally, gradients
-        self._signals, self._wanted = signals, wanted
-        self._metrics = metrics = list(metrics)
-        flags = [
-            *("Mean" in tally.kinds, "Sum" in tally.kinds, tally.differentiable),
-            *(not tally.values.keys() <= set(metrics), signals.strained, signals.sent_too_soon),
-            *(signals.unit_order, signals.scaled),
-        ]
-        of_gradients = local_sums(copies, gradients, wanted)
-        parts = [
-            _loss_sums(copies, tally, signals),
-            _weight_sums(copies, signals),
-            tally.stacked(list(map(float, flags))),
-            of_gradients,
-            *(_metric_sums(tally, metric) for metric in metrics),
-        ]
-        vector = copies.add_up(torch.cat(parts))
-        if extremes := [tally.extreme(metric) for metric in metrics if metric[1] in ("Max", "Min")]:
+    def all_reduce(self) -> Totals:
+        """One collective, another if there is a `Max` or `Min`, and one read by the host."""
+        copies, results, metrics = self.layout._copies, self.results, self.known_metrics
+        flags = self.own_flags._replace(
+            means="Mean" in results.kinds,
+            sums="Sum" in results.kinds,
+            differentiable=results.differentiable,
+            new_metrics=not results.values.keys() <= set(metrics),
+        )
+        scalars = list(vars(self._own_scalars()).values())
+        numbers = [*flags, *scalars, *(number for metric in metrics for number in results.sums_of(metric))]
+        of_gradients = local_sums(copies, self.gradients, self.options)
+        vector = copies.add_up(torch.cat([of_gradients, results.stacked(numbers)]))
+        if extremes := [results.extreme(metric) for metric in metrics if metric[1] in ("Max", "Min")]:
             # A NaN has been flagged in the sums: what a MAX makes of it depends on the backend.
             largest = torch.stack(extremes).nan_to_num(-math.inf, math.inf, -math.inf)
             vector = torch.cat([vector, copies.add_up(largest, dist.ReduceOp.MAX)])
-        sizes = [len(_NAMED), len(of_gradients), 3 * len(metrics), len(extremes)]
-        named, of_gradients, by_metric, by_extreme = vector.cpu().split(sizes)
-        self._named: dict[str, float] = dict(zip(_NAMED, named.tolist(), strict=True))
-        self.sums = Sums(of_gradients, copies, wanted)
-        self.reached = self.sums.reached
-        self._by_metric, self._extremes = by_metric.view(-1, 3).tolist(), by_extreme.tolist()
+        vector = vector.cpu()
+        self.sums = Sums(vector[: len(of_gradients)], copies, self.options)
+        read = iter(vector[len(of_gradients) :].tolist())
+        self.flags = Flags(*(next(read) for _ in flags))
+        self._scalars: _Scalars[float] = _Scalars(*(next(read) for _ in scalars))
+        self._by_metric = [(metric, next(read), next(read), next(read)) for metric in metrics]
+        self._extremes = list(read)
+        return self
 
-    def again(self, metrics: Sequence[Metric]) -> Totals:
-        """The same all-reduce with room for more metrics."""
-        return Totals(self._copies, self.tally, metrics, self.gradients, self._signals, self._wanted)
+    def _own_scalars(self) -> _Scalars[Number]:
+        """Plain floats unless they lie on an accelerator."""
+        layout, copies, results = self.layout._global, self.layout._copies, self.results
+        # An evaluation has no loss, so its sums are compared.
+        summed = [value for (_, kind), values in results.values.items() if kind in ("Mean", "Sum") for value in values]
+        loss, loss_size = results.add_up(results.losses)
+        value, value_size = (loss, loss_size) if results.kinds else results.add_up(summed)
+        count, count_size = results.add_up(results.counts)
+        batch, batch_size = results.add_up([self.fingerprint])
+        copy, stage = (
+            zero_sum_weight(layout.data_copy, layout.data_copies),
+            zero_sum_weight(layout.stage, layout.stages),
+        )
+        weight_size: Number = 0.0
+        weight_drift: Number = 0.0
+        if self.weights is not None:
+            indices, weights = self.weights
+            weight_size, weight_drift = copies.norm_weights(indices).matrix[:2] @ _kernels.squares(
+                weights, copies.device
+            )
+        return _Scalars(
+            loss=loss,
+            count=count,
+            value_drift=value * copy,
+            value_size=value_size * abs(copy),
+            count_drift=count * copy,
+            count_size=count_size * abs(copy),
+            batch_drift=batch * stage,
+            batch_size=batch_size * abs(stage),
+            weight_drift=weight_drift,
+            weight_size=weight_size,
+            counting=count != 0,
+            counting_stage=(count != 0) * layout.stage,
+            counting_stage_squared=(count != 0) * layout.stage**2,
+        )
 
-    def __getitem__(self, name: str) -> float:
-        return self._named[name]
+    def name_new_metrics(self) -> None:
+        """Make room for the metrics that some rank has seen for the first time. A collective."""
+        new = sorted(self.results.values.keys() - set(self.known_metrics))
+        named = self.layout._control.gather("naming metrics", new or None)
+        self.known_metrics += sorted({(name, kind) for found in named for name, kind in found or ()})
 
     @property
     def count(self) -> float | None:
-        if not self["means"]:
+        if not self.flags.means:
             return None
-        count = self["count"] / self._copies.global_layout.data_copies
+        count = self._scalars.count / self.layout._global.data_copies
         return int(count) if count.is_integer() else count
 
     @property
     def summed_loss(self) -> float:
-        return self["loss"] / self._copies.global_layout.data_copies
+        return self._scalars.loss / self.layout._global.data_copies
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.sums.total + self["loss"] + self["count"])
+        return math.isfinite(self.sums.total + self._scalars.loss + self._scalars.count)
 
     def metrics(self) -> dict[str, float]:
         found, extremes = {}, iter(self._extremes)
-        for (name, kind), (value, weight, present) in zip(self._metrics, self._by_metric, strict=True):
+        for (name, kind), value, weight, present in self._by_metric:
             if kind == "Mean":
                 value = value / weight if weight else math.nan
             elif kind == "Sum":
-                value /= self._copies.global_layout.data_copies
+                value /= self.layout._global.data_copies
             elif kind in ("Max", "Min"):
                 extreme = next(extremes) * (1 if kind == "Max" else -1)
                 value = math.nan if value else extreme
-            if present and name in found:
-                raise ValueError(f"The metric '{name}' has different reducers in one batch. Give it one.")
             if present:
                 found[name] = value
         return found
 
     def check(self) -> None:
         """A collective. Raises on every rank if the sums show that the result would be wrong."""
-        if self["unit_order"]:
+        copies, flags, sums = self.layout._copies, self.flags, self._scalars
+        if flags.unit_order:
             raise StepError(
                 "The ranks ran different FSDP units or ZeRO 3 modules, or in different orders, and so exchanged the "
                 "wrong weights. Run each on every rank: give an idle one a dummy input and add 0 × its output."
             )
-        if self._signals.weights is not None and abs(self["weight_tilt"]) > 1e-12 * self["weight_size"]:
-            self._copies.check_drift(*self._signals.weights)
-        if self._copies.in_doubt(self.sums.total, self.sums.drift, self.sums.unchecked):
-            self._copies.check_gradients(self.gradients.indices, self.gradients.tensors)
-        if self["means"] and self["sums"]:
+        if self.weights is not None and abs(sums.weight_drift) > 1e-12 * sums.weight_size:
+            copies.check_drift(*self.weights)
+        if copies.in_doubt(self.sums.total, self.sums.drift, self.sums.unchecked):
+            copies.check_gradients(self.gradients.indices, self.gradients.tensors)
+        if flags.means and flags.sums:
             raise ValueError(
                 "The loss was a Mean in some microbatches or ranks and a Sum in others. Use one form throughout, "
                 "with a count of 0 where there is nothing to count."
             )
-        if self["count"] < 0:
+        if sums.count < 0:
             raise ValueError(f"The loss's global count is {self.count}. A count cannot be negative.")
-        if self["counting"] * self["counting_stage_squared"] != self["counting_stage"] ** 2:
+        if sums.counting * sums.counting_stage_squared != sums.counting_stage**2:
             raise ValueError("More than one stage gave a count. Pass count=0 on the stages that compute no loss.")
+        names = sorted(name for (name, _), _, _, present in self._by_metric if present)
+        if twice := [name for name, other in itertools.pairwise(names) if name == other]:
+            raise ValueError(f"The metric '{twice[0]}' has different reducers in one batch. Give it one.")
         if not self.is_finite:
             return
-        if abs(self["batch_tilt"]) > 1e-9 * self["batch_size"]:
+        if abs(sums.batch_drift) > 1e-9 * sums.batch_size:
             raise ValueError("The stages of a pipeline were given different batches. Give every stage the same one.")
-        if any(abs(self[f"{of}_tilt"]) > self._copies.rounding * self[f"{of}_size"] for of in ("value", "count")):
+        drifts = (sums.value_drift, sums.value_size), (sums.count_drift, sums.count_size)
+        if any(abs(drift) > copies.rounding * size for drift, size in drifts):
             raise LayoutError(
                 "Ranks that were taken to see the same tokens have different losses or counts. Pass data=group to "
                 "Layout, with all ranks that see different tokens, context- and expert-parallel ones included."
             )
-
-
-def _weight_sums(copies: Copies, signals: Flags) -> torch.Tensor:
-    """The weights' sum of squares, and the same tilted so that it vanishes if all copies are equal."""
-    if signals.weights is None:
-        return torch.zeros(2, dtype=torch.float64, device=copies.device)
-    indices, weights = signals.weights
-    return copies.norm_weights(indices).matrix[:2] @ _kernels.squares(weights, copies.device)
-
-
-def _loss_sums(copies: Copies, tally: LocalResults, signals: Flags) -> torch.Tensor:
-    """The sums named in `_SUMS` and `_STAGES`. A tilted sum vanishes if ranks that should agree do."""
-    global_layout = copies.global_layout
-    losses, counts, batch = (tally.stacked(numbers) for numbers in (tally.losses, tally.counts, [signals.batch]))
-    # An evaluation has no loss, so its sums are compared.
-    summed = [value for (_, kind), values in tally.values.items() if kind in ("Mean", "Sum") for value in values]
-    compared = losses if tally.kinds else tally.stacked(summed)
-    copy, stage = (
-        zero_sum_weight(global_layout.data_copy, global_layout.data_copies),
-        zero_sum_weight(global_layout.stage, global_layout.stages),
-    )
-    count = counts.sum()
-    counting = (count != 0).double()
-    return torch.stack(
-        [
-            *(losses.sum(), count),
-            *(compared.sum() * copy, compared.abs().sum() * abs(copy), count * copy, count.abs() * abs(copy)),
-            *(batch[0] * stage, batch[0].abs() * abs(stage)),
-            *(counting, counting * global_layout.stage, counting * global_layout.stage**2),
-        ]
-    )
-
-
-def _metric_sums(tally: LocalResults, metric: Metric) -> torch.Tensor:
-    """Its value, or for a `Max` or `Min` its NaNs; its count; whether this rank has it."""
-    values = tally.stacked(tally.values.get(metric, []))
-    value = values.isnan().sum().double() if metric[1] in ("Max", "Min") else values.sum()
-    weight = tally.stacked(tally.weights.get(metric, [])).sum()
-    return torch.stack([value, weight, torch.full_like(weight, metric in tally.values)])

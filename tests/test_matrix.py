@@ -145,7 +145,7 @@ def under_every_disturbance(layout):
     return reports
 
 
-@pytest.mark.parametrize("layout", ROWS)
+@pytest.mark.parametrize("layout", sorted(ROWS, key=lambda layout: ROWS[layout][0]))
 def test_the_weights_move_as_in_one_process(layout):
-    first, *others = run(ROWS[layout][0], under_every_disturbance, layout)
+    first, *others = run(ROWS[layout][0], under_every_disturbance, layout, reuse=True)
     assert all(reports == first for reports in others)

@@ -1,4 +1,4 @@
-"""Real DeepSpeed engines on the CPU, beside the oracle."""
+"""Real DeepSpeed engines, beside the oracle."""
 
 import gc
 import logging
@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 import torch.distributed as dist
 
+from harness.device import DEVICE, launcher_variables
 from harness.model import Block, Net, loss_of
 from harness.oracle import Oracle, sgd
 from truestep import Step
@@ -29,8 +30,7 @@ def tolerance(precision):
 
 def load():
     """Import DeepSpeed in a rank that has its process group."""
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size}
+    os.environ |= {"DS_ACCELERATOR": DEVICE.type, **launcher_variables()}
     import deepspeed
 
     # Its shared-memory collectives take minutes to compile.
@@ -100,13 +100,6 @@ def rounded(net, precision):
     """The oracle starts from the weights that the engine holds."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision[:4], torch.float32)
     return net.to(dtype).float()
-
-
-def in_turn(*cases):
-    """Importing DeepSpeed takes seconds, so one launch runs many cases."""
-    for case in cases:
-        print(case)
-        case()
 
 
 class Trial:

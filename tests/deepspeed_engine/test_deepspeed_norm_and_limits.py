@@ -5,13 +5,12 @@ import os
 import re
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed_cases import Trial, in_turn, initialize, load, rounded, share, small_net, tolerance, weights_of
+from deepspeed_cases import Trial, initialize, load, rounded, share, small_net, tolerance, weights_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -113,6 +112,7 @@ def the_manual(folder):
 
 
 def the_example():
+    load()
     losses = runpy.run_path(str(ROOT / "examples/deepspeed_zero.py"))["train"](stage=3, steps=12)
     assert losses[-1] < losses[0] / 2
 
@@ -122,9 +122,19 @@ def not_imported():
     assert "deepspeed" not in sys.modules
 
 
+def test_a_step_does_not_import_deepspeed():
+    run(2, not_imported)
+
+
 @needs_deepspeed
-def test_the_norm_in_deepspeeds_loop_the_manual_the_example_and_what_is_refused(tmp_path):
-    run(2, in_turn, not_imported, own_loop, partial(the_manual, tmp_path), the_example, refusals, timeout=400)
+@pytest.mark.parametrize("case", [own_loop, the_example, refusals])
+def test_on_two_ranks(case):
+    run(2, case, frameworks=True, timeout=400)
+
+
+@needs_deepspeed
+def test_the_manual(tmp_path):
+    run(2, the_manual, tmp_path, frameworks=True)
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.integers(1, 5))

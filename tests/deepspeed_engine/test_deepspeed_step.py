@@ -8,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed_cases import PRECISIONS, Trial, in_turn, initialize, load, model_weights, share, small_net, weights_of
+from deepspeed_cases import PRECISIONS, Trial, initialize, load, model_weights, share, small_net, weights_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from harness.device import DEVICE
 from harness.faults import Fault
 from harness.model import WIDTH, Block, Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
@@ -133,7 +134,7 @@ def anywhere(samples=3):
 
 
 def test_running_out_of_memory_anywhere_on_three_ranks():
-    run(3, anywhere, timeout=400)
+    run(3, anywhere, frameworks=True, timeout=400)
 
 
 def settings():
@@ -155,10 +156,6 @@ def settings():
 
 def two_groups(params):
     return sgd([{"params": params[::2]}, {"params": params[1::2], "lr": 0.1, "weight_decay": 0.0}])
-
-
-def test_every_stage_precision_failure_and_setting():
-    run(2, in_turn, every_stage_and_precision, failures, settings, timeout=400)
 
 
 class Branches(nn.Module):
@@ -222,7 +219,7 @@ def policies_and_statistics():
     ]
     for clip, stage in [(clips[0], 0), (clips[0], 1), *((clip, stage) for clip in clips for stage in (2, 3))]:
         trial, batch = Trial(stage, clip=clip, stats_every=1), make_batch(6)
-        model = trial.oracle.model
+        model = trial.oracle.model.to(DEVICE)
         whole = Step(model, trial.oracle.optimizer, clip=clip, stats_every=1)
         found = trial.take(batch)
         wanted = whole(lambda rows, model=model: loss_of(model(rows["tokens"]), rows), batch)
@@ -230,6 +227,7 @@ def policies_and_statistics():
         assert found.clipped_norm < found.grad_norm
         assert found.stats.norms == pytest.approx(wanted.stats.norms, rel=1e-4)
         assert found.stats.zeros == wanted.stats.zeros
+        model.cpu()
         trial.check_weights()
 
 
@@ -237,7 +235,7 @@ def a_frozen_engine():
     for stage, precision in ((0, "fp32"), (3, "fp32"), (3, "bf16")):
         teacher = initialize(Net().requires_grad_(False), stage, precision, optimizer=None)
         student, batch = initialize(Net(tied=True), 2), make_batch(6)
-        targets = Net().to(next(teacher.parameters()).dtype)(batch["tokens"]).detach()
+        targets = Net().to(next(teacher.parameters()).dtype)(batch["tokens"]).detach().cpu()
         oracle = Oracle(Net(tied=True), loss=lambda net, b, y=targets: ((net(b["tokens"]) - y).square().sum(), 6000))
 
         def loss_fn(rows, teacher=teacher, student=student):
@@ -336,7 +334,17 @@ def other_optimizers():
             trial.follow(make_batch(4, seed))
 
 
-def test_models_policies_and_the_engines_own_state(tmp_path):
-    models = unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row
-    state = partial(counters_and_checkpoints, tmp_path), partial(the_monitor, tmp_path), the_engine_is_left_as_it_was
-    run(2, in_turn, *models, *state, overflow, other_optimizers, timeout=400)
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(every_stage_and_precision, failures, settings, overflow, other_optimizers, the_engine_is_left_as_it_was),
+        *(unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row),
+    ],
+)
+def test_on_two_ranks(case):
+    run(2, case, frameworks=True, reuse=True, timeout=400)
+
+
+@pytest.mark.parametrize("case", [counters_and_checkpoints, the_monitor])
+def test_what_the_engine_writes(case, tmp_path):
+    run(2, case, tmp_path, frameworks=True, reuse=True, timeout=400)

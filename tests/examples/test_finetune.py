@@ -1,4 +1,4 @@
-"""examples/finetune.py on real ranks. Importing Transformers takes a rank seconds, so many runs share one start."""
+"""examples/finetune.py on real ranks."""
 
 import math
 import os
@@ -134,9 +134,9 @@ def _on_two_ranks(home):
 
 @pytest.fixture(scope="module")
 def two_ranks(home):
-    assert run(2, _die_while_saving_step_two, home, killed=(0, 1)) == [None, None]
+    assert run(2, _die_while_saving_step_two, home, killed=(0, 1), frameworks=True) == [None, None]
     shutil.copytree(home / "killed", home / "revived")
-    return run(2, _on_two_ranks, home, timeout=300)
+    return run(2, _on_two_ranks, home, frameworks=True, timeout=300)
 
 
 @pytest.mark.usefixtures("two_ranks")
@@ -153,7 +153,7 @@ def _on_four_ranks(home):
 
 
 def test_four_ranks(home):
-    for message in run(4, _on_four_ranks, home):
+    for message in run(4, _on_four_ranks, home, frameworks=True):
         assert "cannot split num_key_value_heads=2 evenly over 4 ranks" in message
     assert_as_plain_training(home, "hsdp")
     assert_as_plain_training(home, "four-stages")
@@ -243,6 +243,7 @@ def test_a_bad_number_is_named(home, name, value):
     assert f"argument --{name}" in finetune(home, "refused", **{name: value})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="The cap on the CPU needs Linux.")
 def test_torchrun_recovers_from_a_real_shortage_of_memory(home):
     import finetune_compare

@@ -121,7 +121,7 @@ def test_importing_starts_nothing_and_patches_nothing(from_wheel, tmp_path):
     assert call(sys.executable, "-c", code, cwd=tmp_path, path=from_wheel).startswith(str(from_wheel))
 
 
-@pytest.mark.parametrize("installed", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("installed", ["from_wheel", pytest.param("from_git", marks=pytest.mark.slow)])
 def test_the_first_example_of_the_readme_runs_with_torch_alone(installed, request, tmp_path):
     site = request.getfixturevalue(installed)
     block = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL | re.MULTILINE)

@@ -5,13 +5,13 @@ import os
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedType
 from torch.nn.functional import cross_entropy, pad
 
+from harness.device import DEVICE, ON_GPU, launcher_variables
 from harness.oracle import Oracle, whole_weights
 
 VOCABULARY = 24
@@ -27,8 +27,7 @@ SIZES["gpt2"] = dict.fromkeys(SIZES["gpt2"], 0.0)
 
 @contextlib.contextmanager
 def as_under_torchrun():
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "ACCELERATE_USE_CPU": "1"}
+    names = launcher_variables() | {"ACCELERATE_USE_CPU": str(not ON_GPU)}
     # The group exists already, so nothing listens on this port.
     with mock.patch.dict(os.environ, names | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}):
         forget_accelerator()
@@ -43,7 +42,10 @@ def forget_accelerator():
 
 @contextlib.contextmanager
 def accelerate_as_on_gpus():
-    """On a CPU, Accelerate silently leaves out FSDP and fp16. This puts back the state that it has on GPUs."""
+    """On a CPU, Accelerate silently leaves out FSDP and fp16. This puts back the state that it has on GPUs.
+
+    On either, the loss scale starts low and grows soon.
+    """
     make_state, make_accelerator = AcceleratorState.__init__, Accelerator.__init__
 
     def state(self, *args, fsdp_plugin=None, **kwargs):
@@ -56,10 +58,10 @@ def accelerate_as_on_gpus():
     def accelerator(self, *args, **kwargs):
         make_accelerator(self, *args, **kwargs)
         if self.mixed_precision == "fp16":
-            self.native_amp, self.scaler = True, torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=2)
+            self.native_amp, self.scaler = True, torch.amp.GradScaler(DEVICE.type, init_scale=256.0, growth_interval=2)
 
     with (
-        mock.patch.object(AcceleratorState, "__init__", state),
+        mock.patch.object(AcceleratorState, "__init__", make_state if ON_GPU else state),
         mock.patch.object(Accelerator, "__init__", accelerator),
         mock.patch.dict(os.environ),
     ):

@@ -22,6 +22,7 @@ from framework_setup import (
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import DEVICE, on_device
 from harness.faults import Fault
 from truestep import Step
 from truestep.integrations.transformers import causal_lm_loss
@@ -31,7 +32,7 @@ TOLERANCES = {"no": 2e-5, "bf16": 3e-2, "fp16": 5e-3}
 
 
 def share():
-    return collate(ROWS[:5] if dist.get_rank() == 0 else ROWS[5:])
+    return on_device(collate(ROWS[:5] if dist.get_rank() == 0 else ROWS[5:]))
 
 
 def prepared(precision="no", *, sharded=False, **options):
@@ -119,7 +120,7 @@ def case_own_loop_is_scaled_once():
             backward(step.scale(total))
             oracle.follow(step.apply(count), collate(ROWS), TOLERANCES["fp16"])
         oracle.assert_same_change(weights_of(model), TOLERANCES["fp16"])
-        assert accelerator.scaler.scale(torch.tensor(1.0)) == 512
+        assert accelerator.scaler.scale(torch.tensor(1.0, device=DEVICE)) == 512
         accelerator.backward(summed(model, share())[0])
         with pytest.raises(ValueError, match=r"step.scale\(loss\)"):
             step.apply(1)

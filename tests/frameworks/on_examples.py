@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from framework_setup import forget_accelerator
 
+from harness.device import DEVICE, ON_GPU
 from harness.oracle import Oracle, whole_weights
 from truestep import Step
 from truestep.integrations import lightning, transformers
@@ -43,6 +44,8 @@ def case_accelerate():
 
 
 def case_lightning():
+    if ON_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("the example takes a GPU for each rank")
     losses = printed_losses("with_lightning.py")
     assert learns(losses[:8])
     assert learns(losses[8:])
@@ -50,7 +53,7 @@ def case_lightning():
 
 def case_flow_matching_equals_one_process():
     example = runpy.run_path(str(ROOT / "examples/flow_matching.py"))
-    model, report = example["main"]()
+    model, report = example["main"](DEVICE.type)
     weights, metrics = whole_weights(model), {}
 
     def loss(model, batch):
@@ -69,7 +72,13 @@ def case_flow_matching_equals_one_process():
     assert report.metrics == pytest.approx(metrics, rel=1e-4)
 
 
+def written_for_the_cpu():
+    if ON_GPU:
+        pytest.skip("these examples are written for the CPU")
+
+
 def case_page():
+    written_for_the_cpu()
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(encoding="utf-8"), re.DOTALL)
     names = {"__name__": __name__}
     for block in blocks:
@@ -80,6 +89,7 @@ def case_page():
 
 
 def case_docstrings():
+    written_for_the_cpu()
     public = [getattr(module, name) for module in (lightning, transformers) for name in module.__all__]
     for item in public:
         forget_accelerator()

@@ -1,6 +1,7 @@
 """TruestepPrecision, and Step under manual optimization."""
 
 import math
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -15,13 +16,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
+from harness.device import DEVICE, ON_GPU, on_cpu
 from harness.faults import Fault
 from harness.model import Block, Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
 from truestep import Layout, Step, StepError
 from truestep.integrations.lightning import TruestepPrecision
 
-BATCHES = [make_batch(8, seed) for seed in range(3)]
+BATCHES = [on_cpu(make_batch(8, seed)) for seed in range(3)]
 TOLERANCES = {"32-true": 2e-5, "bf16-mixed": 4e-2, "16-mixed": 5e-3}
 CLIP = 0.1
 
@@ -36,7 +38,7 @@ class FsdpOnCpu(FSDPStrategy):
 
 STRATEGIES = {
     "ddp": lambda: "ddp",
-    "fsdp1": lambda: FsdpOnCpu(auto_wrap_policy={Block}),
+    "fsdp1": lambda: (FSDPStrategy if ON_GPU else FsdpOnCpu)(auto_wrap_policy={Block}),
     "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
     "by hand": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
     "tp": lambda: ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
@@ -102,7 +104,7 @@ class Manual(Automatic):
 
 
 def plugin(precision="32-true", scale=256.0, **options):
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2) if precision == "16-mixed" else None
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=scale, growth_interval=2) if precision == "16-mixed" else None
     return TruestepPrecision(precision, scaler=scaler, **options)
 
 
@@ -110,7 +112,9 @@ def fit(module, plugins=None, checkpoint=None, batches=BATCHES, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = {"max_epochs": 1, "enable_checkpointing": False, "use_distributed_sampler": False, **quiet, **options}
     strategy = STRATEGIES[module.layout]()
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, plugins=plugins, **options)
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    options |= {"accelerator": DEVICE.type, "devices": devices, "num_nodes": 2 // devices}
+    trainer = lightning.Trainer(strategy=strategy, plugins=plugins, **options)
     trainer.fit(module, DataLoader(batches, batch_size=None), ckpt_path=checkpoint)
     return trainer
 
@@ -192,7 +196,7 @@ def case_plugin_with_two_optimizers_stepped_by_hand():
 
     module, oracle = Two("ddp"), Oracle(Net())
     module.automatic_optimization = False
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=3)  # It grows between two optimizers.
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024.0, growth_interval=3)  # It grows between two optimizers.
     trainer = fit(module, TruestepPrecision("16-mixed", scaler=scaler))
     norm = [oracle.step(batch)[1] for batch in BATCHES][-1]
     oracle.assert_same_change(module.weights, 5e-3)
@@ -234,7 +238,7 @@ def case_plugin_gives_up_after_endless_skips():
 def case_step_under_manual_optimization():
     settings = [(layout, "32-true", None) for layout in ("ddp", "fsdp2", "tp")]
     settings += [("fsdp2", "bf16-mixed", plugin("bf16-mixed")), ("tp", "16-mixed", plugin("16-mixed"))]
-    settings += [("ddp", "16-mixed", MixedPrecision("16-mixed", "cpu", plugin("16-mixed").scaler))]
+    settings += [("ddp", "16-mixed", MixedPrecision("16-mixed", DEVICE.type, plugin("16-mixed").scaler))]
     for layout, precision, plugins in settings:
         module, oracle = Manual(layout), Oracle(Net(), clip=CLIP)
         Fault(module.net.blocks["1"], "backward", lambda rows: rows > 2 and dist.get_rank() == 1)
@@ -267,4 +271,4 @@ def case_what_would_be_wrong_is_refused():
     with pytest.raises(TypeError, match="LBFGS"):
         fit(Automatic("ddp", torch.optim.LBFGS), plugin())
     with pytest.raises(ValueError, match="Only '16-mixed'"):
-        TruestepPrecision(scaler=torch.amp.GradScaler("cpu"))
+        TruestepPrecision(scaler=torch.amp.GradScaler(DEVICE.type))

@@ -31,6 +31,7 @@ from framework_setup import (
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 
+from harness.device import ON_GPU
 from harness.faults import Fault
 from truestep import StepError
 from truestep.integrations.transformers import Trainer, TrainerMixin
@@ -56,7 +57,7 @@ def make_trainer(model, kind=Trainer, rows=ROWS, extra=None, **options):
         "logging_steps": 1,
         "save_strategy": "no",
         "remove_unused_columns": False,
-        "use_cpu": True,
+        "use_cpu": not ON_GPU,
         "disable_tqdm": True,
     }
     extra = extra or {}
@@ -172,7 +173,7 @@ def case_subclass_with_class_weights_and_its_own_training_step():
     class Weighted(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
             labels = shifted(inputs.pop("labels"))
-            return cross_entropy(model(**inputs).logits.flatten(0, 1), labels.flatten(), weight)
+            return cross_entropy(model(**inputs).logits.flatten(0, 1), labels.flatten(), weight.to(labels.device))
 
         def training_step(self, model, inputs, num_items_in_batch=None):
             sizes.append(len(inputs["labels"]))

@@ -11,17 +11,21 @@ from framework_setup import collate, make_model, oracle_of, sgd
 from on_accelerate import ROWS, share
 from on_trainer import logged, make_trainer, windows
 
+from harness.device import DEVICE, ON_GPU
 from harness.faults import Fault
 from truestep import Step
 from truestep.integrations.transformers import causal_lm_loss
 
-# Accelerate finds the ranks of a CPU job only with cpu=True, and then leaves DeepSpeed out.
-on_cpu_ranks = mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_CPU))
+
+def on_any_ranks(case):
+    """Accelerate finds the ranks of a CPU job only with cpu=True, and then leaves DeepSpeed out."""
+    found = mock.Mock(return_value=("gloo", DistributedType.MULTI_CPU))
+    return case if ON_GPU else mock.patch.object(PartialState, "_prepare_backend", found)(case)
 
 
 def config(stage):
     del os.environ["ACCELERATE_USE_CPU"]
-    os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ["DS_ACCELERATOR"] = DEVICE.type
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
@@ -38,8 +42,8 @@ def weights_of(model):
     return {name: safe_get_full_fp32_param(param) for name, param in model.named_parameters()}
 
 
-@on_cpu_ranks
-def case_trainer_recovers_skips_and_resumes(_):
+@on_any_ranks
+def case_trainer_recovers_skips_and_resumes():
     options = {"deepspeed": config(2), "use_cpu": False, "save_strategy": "steps", "save_steps": 2}
     model = make_model("gpt2")
     oracle, trainer = oracle_of(model), make_trainer(model, **options)
@@ -56,8 +60,8 @@ def case_trainer_recovers_skips_and_resumes(_):
     oracle.assert_same_change(weights_of(model))
 
 
-@on_cpu_ranks
-def case_accelerate(_):
+@on_any_ranks
+def case_accelerate():
     model = make_model("llama")
     oracle = oracle_of(model)
     plugin = DeepSpeedPlugin(hf_ds_config=config(3), zero3_init_flag=False)

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.functional import gelu, linear
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.layouts import Setup, mesh_of, shard
+from harness.layouts import Setup, mesh_of, needs_send, shard
 from harness.model import Block, Net
 from harness.oracle import whole_weights
 from truestep import Pipeline
@@ -70,6 +70,7 @@ def sequence(net):
 
 
 def sequence_stages(net):
+    needs_send()
     mesh = mesh_of(a=2, b=2)
     stage = cut_sequence(copy.deepcopy(net).as_stage(mesh["a"].get_local_rank(), 2), mesh["b"])
     pipe = Pipeline(stage, group=mesh["a"], inputs=lambda microbatch: microbatch["tokens"])

@@ -56,7 +56,8 @@ class Mixture(nn.Module):
 
     def forward(self, x):
         tokens = x.flatten(0, 1)
-        gates, chosen = self.router(tokens).index_fill(1, torch.tensor(IDLE), -torch.inf).softmax(1).max(1)
+        idle = torch.tensor(IDLE, device=x.device)
+        gates, chosen = self.router(tokens).index_fill(1, idle, -torch.inf).softmax(1).max(1)
         output = self.experts(tokens, chosen) if self.group is None else self.dispatch(tokens, chosen)
         return x + (gates[:, None] * output).view_as(x)
 
@@ -66,7 +67,7 @@ class Mixture(nn.Module):
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self.group)
         sent, received = (numbers.view(ranks, -1).sum(1).tolist() for numbers in (counts, arriving))
-        own = torch.arange(EXPERTS // ranks).repeat(ranks).repeat_interleave(arriving)
+        own = torch.arange(EXPERTS // ranks, device=tokens.device).repeat(ranks).repeat_interleave(arriving)
         output = self.experts(AllToAll.apply(tokens[order], received, sent, self.group), own)
         return AllToAll.apply(output, sent, received, self.group)[order.argsort()]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,6 +16,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import BACKEND, DEVICE, ON_GPU
 from harness.model import Block, Net, loss_of
 from harness.oracle import sgd, whole_weights
 from truestep import Layout, Pipeline
@@ -63,7 +65,7 @@ def mesh_of(**sizes):
 @cache
 def _mesh(world, shape, names):
     # Connecting a mesh's groups takes longer than a step.
-    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+    return init_device_mesh(DEVICE.type, shape, mesh_dim_names=names)
 
 
 def shard(net, mesh, **options):
@@ -128,9 +130,8 @@ def fsdp1(net, strategy=ShardingStrategy.FULL_SHARD, **options):
     if strategy == ShardingStrategy.HYBRID_SHARD:
         mesh = mesh_of(a=2, b=dist.get_world_size() // 2)
         options["process_group"] = mesh.get_group("b"), mesh.get_group("a")
-    policy, device = ModuleWrapPolicy([Block]), torch.device("cpu")
     model = FullyShardedDataParallel(
-        net, sharding_strategy=strategy, auto_wrap_policy=policy, device_id=device, **options
+        net, sharding_strategy=strategy, auto_wrap_policy=ModuleWrapPolicy([Block]), device_id=DEVICE, **options
     )
 
     def read_weights():
@@ -154,8 +155,14 @@ def fsdp_tp(net):
     return Setup(shard(split_blocks(net, mesh["b"]), mesh["a"]), [net], mesh["a"].get_local_rank(), mesh["a"].size())
 
 
+def needs_send():
+    if ON_GPU and BACKEND == "gloo":
+        pytest.skip("gloo cannot send a GPU's tensors from stage to stage")
+
+
 def pipeline(net, schedule="1F1B", per_rank=1, data=None, tensor=False, stages=2):
     """`data` is None, "ddp", "fsdp" or "unwrapped". The stages are fresh copies of `net`."""
+    needs_send()
     mesh = mesh_of(a=stages, b=dist.get_world_size() // stages // (1 + tensor), c=1 + tensor)
     rank, count = mesh["a"].get_local_rank(), stages * per_rank
     indices = [rank, count - 1 - rank] if schedule in ("ZBVZeroBubble", "DualPipeV") else range(rank, count, stages)

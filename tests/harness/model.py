@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, gelu
 
+from harness.device import DEVICE, on_device
 from truestep import Max, Mean, Sum
 
 VOCABULARY, WIDTH, LENGTH, BLOCKS = 12, 8, 4, 4
@@ -24,12 +25,13 @@ class Net(nn.Module):
     def __init__(self, tied=False, block=Block):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             self.embed = nn.Embedding(VOCABULARY, WIDTH)
             self.blocks = nn.ModuleDict({str(index): block() for index in range(BLOCKS)})
             self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         if tied:
             self.head.weight = self.embed.weight
+        self.to(DEVICE)
 
     def forward(self, x):
         for part in (self.embed, *self.blocks.values(), self.head):
@@ -51,7 +53,7 @@ def make_batch(rows, seed=0, length=LENGTH):
     tokens, labels = torch.randint(VOCABULARY, (2, rows, length), generator=generator)
     counted = torch.rand(rows, length, generator=generator) < torch.rand(rows, 1, generator=generator) * 1.3
     counted[:1, :1] = True
-    return {"tokens": tokens, "labels": labels.masked_fill(~counted, -100)}
+    return on_device({"tokens": tokens, "labels": labels.masked_fill(~counted, -100)})
 
 
 def summed_loss(logits, labels):

@@ -1,4 +1,4 @@
-"""The one oracle: the same model on the whole batch, in one float64 process, with plain torch."""
+"""The one oracle: the same model on the whole batch, in one float64 process on the CPU, with plain torch."""
 
 import copy
 
@@ -6,24 +6,29 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from harness.device import on_cpu
 from harness.model import summed_loss
 
 
 def sgd(params):
     # Momentum and decay show a step that was repeated, and a gradient of zeros in place of None.
-    return torch.optim.SGD(params, lr=0.5, momentum=0.5, weight_decay=0.01)
+    # foreach, the default on a GPU, refuses DTensors beside plain tensors.
+    return torch.optim.SGD(params, lr=0.5, momentum=0.5, weight_decay=0.01, foreach=False)
 
 
 class Oracle:
     """`loss(model, batch)` returns the summed loss and its count."""
 
     def __init__(self, model, optimizer=sgd, clip=None, loss=None):
-        self.model = copy.deepcopy(model).double()
+        self.model = copy.deepcopy(model).cpu().double()
         self.start = {
             name: param.detach().clone() for name, param in self.model.named_parameters(remove_duplicate=False)
         }
         self.optimizer = optimizer([param for param in self.model.parameters() if param.requires_grad])
-        self.clip, self.loss = clip, loss or _language_loss
+        self.clip, self._loss = clip, loss or _language_loss
+
+    def loss(self, model, batch):
+        return self._loss(model, on_cpu(batch))
 
     def step(self, batch):
         """Returns the loss, the norm and the count."""
@@ -59,10 +64,13 @@ def _language_loss(model, batch):
     return summed_loss(model(batch["tokens"]), batch["labels"]), (batch["labels"] != -100).sum()
 
 
+def whole(tensor):
+    if isinstance(tensor, DTensor):
+        # NCCL cannot gather what FSDP has offloaded.
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.detach().clone()
+
+
 def whole_weights(*modules):
     """A collective where weights are DTensors."""
-    return {
-        name: (param.full_tensor() if isinstance(param, DTensor) else param).detach().clone()
-        for module in modules
-        for name, param in module.named_parameters(remove_duplicate=False)
-    }
+    return {name: whole(param) for module in modules for name, param in module.named_parameters(remove_duplicate=False)}

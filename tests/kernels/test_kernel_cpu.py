@@ -201,6 +201,7 @@ print(json.dumps([*racing, rank(0)]))
 """
 
 
+@pytest.mark.slow
 def test_ranks_share_one_cache_for_a_read_only_install_on_a_baseline_cpu(tmp_path):
     package = tmp_path / "truestep"
     shutil.copytree(Path(_kernels.__file__).parent, package / "_kernels", ignore=shutil.ignore_patterns("__pycache__"))

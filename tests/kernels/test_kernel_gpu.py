@@ -23,6 +23,7 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 ARGUMENTS = {"table": "*i64", "rows": "i32", "factor_stride": "i32"}
 
 
+@pytest.mark.slow
 def test_results_in_the_interpreter():
     # Triton decides when it is imported whether to interpret, so this takes a process of its own.
     tests = Path(__file__).with_name("test_kernel_results.py")

@@ -145,7 +145,7 @@ def drift():
     "case", [missing_stages, missing_data, missing_pieces, undeclared_experts, contradictions, wrong_ties, drift]
 )
 def test_every_rank_is_told_the_remedy(case):
-    run(2, case)
+    run(2, case, reuse=True)
 
 
 def on_one_stage_only():

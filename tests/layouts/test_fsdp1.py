@@ -82,7 +82,7 @@ def refusals():
 
 @pytest.mark.parametrize("case", [mixed_precision, unused_and_frozen, own_loop, refusals])
 def test_on_two_ranks(case):
-    run(2, case)
+    run(2, case, reuse=True)
 
 
 def irregular_hybrid():

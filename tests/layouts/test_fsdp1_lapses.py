@@ -120,4 +120,4 @@ def what_cannot_be_mended_raises():
     ],
 )
 def test_on_two_ranks(case):
-    run(2, case, timeout=60)
+    run(2, case, reuse=True, timeout=60)

@@ -128,7 +128,7 @@ def tied_counts_once():
 
 @pytest.mark.parametrize("case", [one_rank_has_nothing, three_and_four, overflow_on_one_stage, tied_counts_once])
 def test_on_two_ranks(case):
-    run(2, case)
+    run(2, case, reuse=True)
 
 
 def hybrid_counts_once():

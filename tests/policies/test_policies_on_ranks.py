@@ -53,9 +53,9 @@ def every_policy(layout):
         oracle.assert_same_change(setup.weights())
 
 
-@pytest.mark.parametrize("layout", ["one process", "ddp", "hsdp", "fsdp1 original", "fsdp × tp", "zbv", "1f1b × fsdp"])
+@pytest.mark.parametrize("layout", ["one process", "ddp", "fsdp1 original", "zbv", "hsdp", "fsdp × tp", "1f1b × fsdp"])
 def test_every_policy(layout):
-    run(LAYOUTS[layout][0], every_policy, layout)
+    run(LAYOUTS[layout][0], every_policy, layout, reuse=True)
 
 
 def statistics_in_a_loop_of_ones_own(layout):
@@ -71,7 +71,7 @@ def statistics_in_a_loop_of_ones_own(layout):
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1 original", "fsdp × tp"])
 def test_statistics_in_a_loop_of_ones_own(layout):
-    run(LAYOUTS[layout][0], statistics_in_a_loop_of_ones_own, layout)
+    run(LAYOUTS[layout][0], statistics_in_a_loop_of_ones_own, layout, reuse=True)
 
 
 def stages_with_equal_names():

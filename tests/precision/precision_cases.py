@@ -2,23 +2,26 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.oracle import whole_weights
+from harness.device import DEVICE, ON_GPU
+from harness.oracle import whole, whole_weights
 from truestep import Sum
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
 class WideBackward(torch.autograd.Function):
-    """Σ weight × rows, with a backward that returns fp32 whatever the weight's dtype."""
+    """Σ weight × rows, with a backward that returns fp32 whatever the weight's dtype. Rows may come from the CPU."""
 
     @staticmethod
     def forward(ctx, weight, rows):
+        rows = rows.to(weight.device)
         ctx.save_for_backward(rows)
         return (weight.float() * rows).sum()
 
@@ -32,10 +35,17 @@ class Dot(nn.Module):
 
     def __init__(self, size, dtype, start=0.0):
         super().__init__()
-        self.weight = nn.Parameter(torch.full((size,), start, dtype=dtype))
+        self.weight = nn.Parameter(torch.full((size,), start, dtype=dtype, device=DEVICE))
 
     def forward(self, rows):
         return WideBackward.apply(self.weight, rows)
+
+
+def if_supported(optimizer):
+    fused_adagrad = isinstance(optimizer, torch.optim.Adagrad) and optimizer.defaults["fused"]
+    if fused_adagrad and ON_GPU and torch.__version__ < "2.13":
+        pytest.skip("an older torch fuses Adagrad only on the CPU")
+    return optimizer
 
 
 def summed(model):
@@ -44,10 +54,6 @@ def summed(model):
 
 def descent(model):
     return torch.optim.SGD(model.parameters(), lr=1.0)
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
 def local(tensor):
@@ -87,7 +93,8 @@ def fsdp1_weights(step, model):
 
 
 def error(found, wanted):
-    return float((found.double() - wanted.double()).norm() / wanted.double().norm())
+    found, wanted = found.detach().cpu().double(), wanted.detach().cpu().double()
+    return float((found - wanted).norm() / wanted.norm())
 
 
 class _Wire(TorchDispatchMode):

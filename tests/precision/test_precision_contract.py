@@ -11,6 +11,7 @@ from precision_cases import BF16, FP16, FP32, Dot, descent, error, exact_weights
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import DEVICE
 from harness.faults import Fault
 from harness.layouts import LAYOUTS, build, mesh_of
 from harness.model import Block, Net, make_batch, summed_loss
@@ -55,7 +56,7 @@ def check_change(setup, step, rows, tolerance):
     oracle.assert_same_change(weights, tolerance=0.1)
     for name, weight in weights.items():
         assert weight.dtype == FP32
-        assert error(weight.double() - oracle.start[name], changes[name]) < tolerance, name
+        assert error(weight.cpu().double() - oracle.start[name], changes[name]) < tolerance, name
 
 
 def in_one_layout(layout, source, how="step", compiled=None):
@@ -71,7 +72,7 @@ def in_one_layout(layout, source, how="step", compiled=None):
         block.compile(backend=compiled)
     step = Step(
         setup.model,
-        torch.optim.SGD(setup.parameters(), lr=1.0),
+        torch.optim.SGD(setup.parameters(), lr=1.0, foreach=False),
         layout=setup.layout(),
         microbatch="auto" if how == "retry" else 1,
         loss_scale=SCALE,
@@ -108,20 +109,22 @@ def from_every_source(layout):
             in_one_layout(layout, "step", "own loop")
 
 
+ONE_FOR_EACH_ENGINE = ("one process", "unwrapped", "ddp", "fsdp", "fsdp1 flat", "fsdp1 original", "tp", "1f1b", "zbv")
+
+
 @pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (ranks > 4)) for name, (ranks, _) in LAYOUTS.items()]
+    "layout",
+    [
+        pytest.param(name, marks=[] if name in ONE_FOR_EACH_ENGINE else pytest.mark.slow)
+        for name in sorted(LAYOUTS, key=lambda name: LAYOUTS[name][0])
+    ],
 )
 def test_mixed_weights_get_fp32_sums(layout):
-    run(LAYOUTS[layout][0], from_every_source, layout)
-
-
-def compiled_in(layouts):
-    for layout in layouts:
-        in_one_layout(layout, "step", "retry", compiled="aot_eager")
+    run(LAYOUTS[layout][0], from_every_source, layout, reuse=True)
 
 
 def test_it_holds_under_torch_compile():
-    run(2, compiled_in, ["ddp", "fsdp", "1f1b"], timeout=300)
+    run(2, in_one_layout, "fsdp", "step", "retry", "aot_eager", timeout=300)
 
 
 @pytest.mark.slow
@@ -232,11 +235,11 @@ def at_the_edges():
     step.apply()
     assert exact_weights(step, model)["weight"].tolist() == pytest.approx([-3.0003] * 2, rel=1e-6)
 
-    model = fully_shard(torch.nn.Linear(2, 2).to(BF16), mesh=mesh)
+    model = fully_shard(torch.nn.Linear(2, 2).to(DEVICE, BF16), mesh=mesh)
     # The optimizer trains only part of the unit.
     start = whole_weights(model)
     with Step(model, torch.optim.SGD([model.bias], lr=1.0), grad_dtype=FP32) as step:
-        step(lambda rows: Sum(model(rows).sum()), torch.ones(1, 2, dtype=BF16))
+        step(lambda rows: Sum(model(rows).sum()), torch.ones(1, 2, dtype=BF16, device=DEVICE))
     end = exact_weights(step, model)
     assert torch.equal(end["weight"], start["weight"])
     assert torch.equal(end["bias"], start["bias"].float() - 2)

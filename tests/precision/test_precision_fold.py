@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from precision_cases import BF16, FP32, FP64, Dot, error, exact_weights, summed
+from precision_cases import BF16, FP32, FP64, Dot, error, exact_weights, if_supported, summed
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -42,7 +42,7 @@ class Scales(TorchDispatchMode):
 
 def after_two_steps(name, dtype, fused, **options):
     model = Dot(2, dtype)
-    optimizer = FUSED[name](model.parameters(), fused=fused)
+    optimizer = if_supported(FUSED[name](model.parameters(), fused=fused))
     optim.lr_scheduler.ConstantLR(optimizer, 1.0)
     step = Step(model, optimizer, clip=1.0, loss_scale=128, **options)
     with Scales() as scales:

@@ -15,6 +15,7 @@ from torch.distributed.algorithms._comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 
+from harness.device import DEVICE
 from harness.layouts import mesh_of
 from harness.ranks import run
 from truestep import Step
@@ -39,7 +40,7 @@ def wrapped(net, original, strategy=ShardingStrategy.FULL_SHARD, **options):
         mesh = mesh_of(a=2, b=2)
         options["process_group"] = mesh.get_group("b"), mesh.get_group("a")
     return FullyShardedDataParallel(
-        net, sharding_strategy=strategy, use_orig_params=original, device_id=torch.device("cpu"), **options
+        net, sharding_strategy=strategy, use_orig_params=original, device_id=DEVICE, **options
     )
 
 

@@ -8,10 +8,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from precision_cases import BF16, FP16, FP32, Dot, WideBackward, descent, exact_weights, summed
+from precision_cases import BF16, FP16, FP32, Dot, WideBackward, descent, exact_weights, if_supported, summed
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import DEVICE
 from harness.ranks import run
 from truestep import Step, StepError, Sum
 
@@ -33,7 +34,7 @@ class Pair(nn.Module):
 
     def __init__(self, dtype):
         super().__init__()
-        values = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0)).to(BF16).to(dtype)
+        values = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0)).to(BF16).to(DEVICE, dtype)
         self.a, self.b = nn.Parameter(values[0].clone()), nn.Parameter(values[1].clone())
 
     def forward(self, rows):
@@ -47,7 +48,7 @@ def rows_at(index):
 class Run:
     def __init__(self, dtype, make, **options):
         self.model = Pair(dtype)
-        self.optimizer = make(self.model.parameters())
+        self.optimizer = if_supported(make(self.model.parameters()))
         self.step = Step(self.model, self.optimizer, grad_dtype=FP32, **options)
 
     def take(self, *indices):
@@ -197,10 +198,10 @@ def test_state_that_was_loaded_before_the_step_was_built_draws_a_warning(caplog)
 
 def test_sparse_adam():
     def train(dtype):
-        model = nn.Embedding.from_pretrained(torch.ones(3, 2, dtype=dtype), freeze=False, sparse=True)
+        model = nn.Embedding.from_pretrained(torch.ones(3, 2).to(DEVICE, dtype), freeze=False, sparse=True)
         step = Step(model, optim.SparseAdam(model.parameters()), grad_dtype=FP32, microbatch=1)
         for _ in range(2):
-            step(lambda tokens: Sum(model(tokens).sum()), torch.tensor([0, 0, 2]))
+            step(lambda tokens: Sum(model(tokens).sum()), torch.tensor([0, 0, 2], device=DEVICE))
         return exact_weights(step, model)["weight"].tolist()
 
     assert train(BF16) == train(FP32) != [[1, 1]] * 3

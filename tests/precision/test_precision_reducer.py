@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from harness.device import DEVICE
 from harness.faults import Fault
 from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
@@ -27,7 +28,7 @@ def follow(net, batch_of, loss, *, steps=2, optimizer=sgd, tolerance=2e-5, hook=
     def whole_loss(model, batches):
         return sum(loss(model, batch) for batch in batches), sum(map(len, batches))
 
-    oracle, model = Oracle(net, optimizer, loss=whole_loss), DistributedDataParallel(net)
+    oracle, model = Oracle(net, optimizer, loss=whole_loss), DistributedDataParallel(net.to(DEVICE))
     if hook:
         model.register_comm_hook(*hook)
     step = Step(model, optimizer(model.parameters()), **{"microbatch": 2} | options)
@@ -45,7 +46,7 @@ def follow(net, batch_of, loss, *, steps=2, optimizer=sgd, tolerance=2e-5, hook=
 
 
 def rows_of(rank, shape=(3, 5)):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(rank))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(rank)).to(DEVICE)
 
 
 def squares(model, rows):
@@ -53,7 +54,7 @@ def squares(model, rows):
 
 
 def layers(count=6):
-    return nn.Sequential(*(nn.Linear(5, 5) for _ in range(count)))
+    return nn.Sequential(*(nn.Linear(5, 5) for _ in range(count))).to(DEVICE)
 
 
 def buckets_leave_during_the_last_backward():
@@ -98,7 +99,7 @@ class Routed(nn.Module):
 
 
 def routed_rows(rank):
-    return rows_of(rank).index_fill(1, torch.tensor(0), rank)
+    return rows_of(rank).index_fill(1, torch.tensor(0, device=DEVICE), rank)
 
 
 def unused_parameters_differ_by_rank():
@@ -141,7 +142,7 @@ def running_out_of_memory_with_buckets_under_way():
 class Bag(nn.Module):
     def __init__(self, tied):
         super().__init__()
-        self.embed, self.tied = nn.Embedding(9, 5, sparse=True), tied
+        self.embed, self.tied = nn.Embedding(9, 5, sparse=True).to(DEVICE), tied
 
     def forward(self, tokens):
         hidden = self.embed(tokens)
@@ -149,7 +150,7 @@ class Bag(nn.Module):
 
 
 def tokens_of(rank):
-    return torch.tensor([[0, 1, 1], [1, 5], []][rank], dtype=torch.int64)
+    return torch.tensor([[0, 1, 1], [1, 5], []][rank], dtype=torch.int64, device=DEVICE)
 
 
 def sparse_embeddings():
@@ -157,8 +158,8 @@ def sparse_embeddings():
     for tied in (False, True):
         for dtype, grad_dtype, wire in ((FP32, None, None), (FP32, None, BF16), (BF16, FP32, None)):
             net = Bag(tied).to(dtype)
-            reference = copy.deepcopy(net).double()
-            (squares(reference, torch.cat([tokens_of(rank) for rank in range(3)])) / 5).backward()
+            reference = copy.deepcopy(net).cpu().double()
+            (squares(reference, torch.cat([tokens_of(rank) for rank in range(3)]).cpu()) / 5).backward()
             start, model = net.embed.weight.detach().double(), DistributedDataParallel(net)
             step = Step(model, plain(model.parameters()), microbatch=2, grad_dtype=grad_dtype, reduce_dtype=wire)
             with on_the_wire() as calls:
@@ -241,7 +242,7 @@ def in_small_buckets(check):
     ],
 )
 def test_on_three_ranks(check):
-    run(3, in_small_buckets, check, timeout=60)
+    run(3, in_small_buckets, check, reuse=True, timeout=60)
 
 
 def test_memory_is_lent_again_once_the_last_loan_has_ended():

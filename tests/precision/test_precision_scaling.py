@@ -5,15 +5,17 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from precision_cases import BF16, FP16, FP32, Dot, descent, exact_weights, summed, whole
+from precision_cases import BF16, FP16, FP32, Dot, descent, exact_weights, summed
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import DEVICE
 from harness.faults import Fault
 from harness.layouts import build, mesh_of
 from harness.model import make_batch
+from harness.oracle import whole
 from harness.ranks import run
 from truestep import Layout, Mean, Step, Sum
 from truestep.policies import LossScale
@@ -186,7 +188,7 @@ def test_squares_beyond_the_gradient_s_range(dtype, unit):
 def mixed_meshes_and_dtypes():
     mesh = mesh_of(a=2, b=2)
     for dtypes in ((BF16, FP32, FP16), (FP32, BF16, BF16)):
-        wanted = [torch.full((2, 2), 1.5), torch.full((2, 2), 2.0), torch.full((2, 2), 6.0)]
+        wanted = [torch.full((2, 2), value, device=DEVICE) for value in (1.5, 2.0, 6.0)]
         grads = [
             distribute_tensor(wanted[0].to(dtypes[0]), mesh, [Shard(0), Shard(1)]),
             distribute_tensor(wanted[1].to(dtypes[1]), mesh["b"], [Shard(0)]),

@@ -66,4 +66,4 @@ def a_sharded_optimizer_reports_the_clipped_norm(folder):
     ],
 )
 def test_on_two_ranks(case, tmp_path):
-    run(2, case, tmp_path)
+    run(2, case, tmp_path, reuse=True)

@@ -9,6 +9,7 @@ from precision_cases import BF16, FP16, FP32, Dot, descent, error, exact_weights
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.device import DEVICE
 from harness.layouts import mesh_of
 from harness.ranks import run
 from truestep import Layout, Step
@@ -86,8 +87,8 @@ def test_the_wire_has_the_dtype_asked_for():
 def test_the_slices_are_added_with_one_rounding(ranks, length, sent, kept):
     # Whole numbers, whose sum is exact in fp32.
     slices = torch.randint(-256, 256, (ranks, length), generator=torch.Generator().manual_seed(0))
-    total = add_up(slices.flatten().to(sent), ranks, torch.empty(length, dtype=kept))
-    assert torch.equal(total, slices.sum(0).to(kept))
+    total = add_up(slices.flatten().to(DEVICE, sent), ranks, torch.empty(length, dtype=kept, device=DEVICE))
+    assert torch.equal(total.cpu(), slices.sum(0).to(kept))
 
 
 def wide_backward_compiled():
@@ -112,5 +113,6 @@ def wide_backward_compiled():
         assert exact_weights(step, net)["weight"].tolist() == [-516 if grad_dtype else -512] * SIZE
 
 
+@pytest.mark.slow
 def test_a_compiled_backward_that_returns_fp32_for_a_bf16_weight():
     run(2, wide_backward_compiled, timeout=300)

@@ -13,7 +13,7 @@ import statistics
 import time
 from functools import partial
 
-from recovery_trials import PHASES, Strike, Trial, share_meshes
+from recovery_trials import PHASES, Strike, Trial
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from harness import layouts
@@ -83,16 +83,11 @@ def run_cases(key, chosen, steps=4):
     return seconds
 
 
-def run_layouts(chosen, steps):
-    share_meshes()
-    return [seconds for key, found in chosen.items() for seconds in run_cases(key, found, steps)]
-
-
 def main():
     total = 0
     for key in SWEPT:
         with contextlib.redirect_stdout(io.StringIO()):  # A failure brings the ranks' output with it.
-            seconds = run(key[0], run_layouts, {key: cases(*key)}, 4, timeout=1200)[0]
+            seconds = run(key[0], run_cases, key, cases(*key), timeout=1200)[0]
         total += len(seconds)
         print(f"{key[0]} ranks, {key[1]}: {len(seconds)} runs, median {statistics.median(seconds):.2f} s", flush=True)
     print(f"{total} runs, none hung, none wrong")

@@ -1,11 +1,8 @@
 """A step beside the float64 oracle, with a failure of one's choosing in it."""
 
-import functools
-
 import torch
 import torch.distributed as dist
 
-from harness import layouts
 from harness.faults import out_of_memory
 from harness.model import Net, make_batch
 from harness.oracle import Oracle, sgd
@@ -15,11 +12,6 @@ CLIP = 0.5
 # Rows on each data rank, and the size that a step starts at: two microbatches, and three after a failure.
 ROWS, SIZE = 3, 2
 PHASES = ("before forward", "after forward", "backward")
-
-
-def share_meshes():
-    """For a rank that builds many models. Each new mesh would otherwise open its own connections."""
-    layouts.mesh_of = functools.cache(layouts.mesh_of)
 
 
 class Trial:

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from recovery_sweep import prefetching
-from recovery_trials import PHASES, Strike, Trial, share_meshes
+from recovery_trials import PHASES, Strike, Trial
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -63,7 +63,6 @@ def calling_function():
 
 def fail_allocations(lay_out, files):
     """Fails the first and the last allocation in each of `files`, at step 0 for the first and later for the last."""
-    share_meshes()
 
     def step(trial, at=None):
         with Allocations(trial.step, at if dist.get_rank() == 1 else None) as mode, mode.resizing:
@@ -280,7 +279,16 @@ def compiled():
     trial.check_weights()
 
 
-@pytest.mark.parametrize("check", [in_the_librarys_own_buffers, under_fsdp, under_ddp, without_a_trace, compiled])
+@pytest.mark.parametrize(
+    "check",
+    [
+        in_the_librarys_own_buffers,
+        under_fsdp,
+        under_ddp,
+        without_a_trace,
+        pytest.param(compiled, marks=pytest.mark.slow),
+    ],
+)
 def test_two_ranks_recover(check):
     run(2, check)
 

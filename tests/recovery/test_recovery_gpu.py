@@ -1,4 +1,4 @@
-"""Recovery from the CUDA allocator's own failures, on one GPU and over NCCL."""
+"""Recovery from the CUDA allocator's own failures, and more of the sweep than the CPU has time for."""
 
 import copy
 
@@ -7,18 +7,15 @@ import torch
 import torch.distributed as dist
 from recovery_sweep import SWEPT, cases
 from recovery_trials import Strike, Trial
-from torch.distributed.device_mesh import init_device_mesh
 
 from harness import layouts
+from harness.device import BACKEND, ON_GPU
 from harness.model import Block, Net
 from harness.ranks import run
 from truestep import Step, Sum
 
 MIB = 2**20
-
-
-def needs(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and `make test-gpu`")
 
 
 class Hungry(Block):
@@ -31,16 +28,8 @@ class Hungry(Block):
         return output
 
 
-def on_gpu(lay_out, block=Block):
-    layouts.mesh_of = lambda **sizes: init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    trial = Trial(lambda net: lay_out(net.cuda()), lambda: Net(tied=True, block=block).double())
-    share = trial.setup.share
-    trial.setup.share = lambda batch: {name: tensor.cuda() for name, tensor in share(batch).items()}
-    return trial
-
-
 def under_a_cap(layout):
-    trial = on_gpu(layouts.LAYOUTS[layout][1], Hungry)
+    trial = Trial(layouts.LAYOUTS[layout][1], lambda: Net(tied=True, block=Hungry).double())
     trial.follow(rows=1, size=None)
     torch.cuda.empty_cache()
     if dist.get_rank() == dist.get_world_size() - 1:
@@ -51,35 +40,29 @@ def under_a_cap(layout):
     trial.check_weights()
 
 
+@needs_gpu
 @pytest.mark.parametrize(
-    ("world", "backend", "layout"),
-    [
-        pytest.param(1, "nccl", "one process", marks=needs(1)),
-        pytest.param(2, "gloo", "ddp", marks=needs(1)),
-        pytest.param(2, "nccl", "ddp", marks=needs(2)),
-        pytest.param(2, "nccl", "fsdp", marks=needs(2)),
-        pytest.param(4, "nccl", "hsdp", marks=needs(4)),
-    ],
+    ("layout", "backend"), [*((layout, None) for layout in ("one process", "ddp", "fsdp", "hsdp")), ("ddp", "gloo")]
 )
-def test_a_real_failure_of_the_allocator(world, backend, layout):
-    run(world, under_a_cap, layout, backend=backend)
+def test_a_real_failure_of_the_allocator(layout, backend):
+    run(layouts.LAYOUTS[layout][0], under_a_cap, layout, backend=backend or BACKEND)
 
 
 def injected(key):
     chosen = cases(*key)[::7]
-    trial = on_gpu(SWEPT[key])
+    trial = Trial(SWEPT[key])
     for part, phase, rank in chosen:
         with Strike(trial.part(part), phase, [rank]):
             assert trial.follow().retries == 1
     trial.check_weights()
 
 
-@pytest.mark.parametrize("key", [pytest.param(key, marks=needs(key[0])) for key in SWEPT], ids=str)
-def test_every_layout_recovers_over_nccl(key):
-    run(key[0], injected, key, backend="nccl")
+@pytest.mark.parametrize("key", [pytest.param(key, marks=[] if ON_GPU else pytest.mark.slow) for key in SWEPT], ids=str)
+def test_every_layout_recovers_again_and_again(key):
+    run(key[0], injected, key, reuse=True)
 
 
-@needs(1)
+@needs_gpu
 def test_dropout_on_the_gpu_is_drawn_again_from_the_same_state():
     first = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(64, 1)).cuda()
     second = copy.deepcopy(first)

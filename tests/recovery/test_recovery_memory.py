@@ -184,6 +184,7 @@ def again_and_again():
     assert keys == 0
 
 
+@pytest.mark.slow
 @NEEDS_GLIBC
 def test_200_recoveries_leave_nothing_behind():
     run(2, again_and_again, timeout=600)

@@ -3,16 +3,22 @@
 import random
 
 import pytest
-from recovery_sweep import SWEPT, cases, run_layouts
+from recovery_sweep import SWEPT, cases, run_cases
 
 from harness.ranks import run
 
 
-@pytest.mark.parametrize(("world", "each"), [(2, 2), (4, 1)])
-def test_a_sample_of_every_layout_recovers(world, each):
+def sample(world, each):
     generator = random.Random(world)
-    chosen = {key: generator.sample(cases(*key), each) for key in SWEPT if key[0] == world}
-    assert len(run(world, run_layouts, chosen, 2)[0]) == 2 * each * len(chosen)
+    return {key: generator.sample(cases(*key), each) for key in SWEPT if key[0] == world}
+
+
+SAMPLE = sample(2, each=2) | sample(4, each=1)
+
+
+@pytest.mark.parametrize("key", SAMPLE, ids=str)
+def test_a_sample_of_every_layout_recovers(key):
+    assert len(run(key[0], run_cases, key, SAMPLE[key], steps=2, reuse=True)[0]) == 2 * len(SAMPLE[key])
 
 
 def test_the_whole_sweep_has_2000_runs():

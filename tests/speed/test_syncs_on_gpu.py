@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
 
+from harness.device import BACKEND, ON_GPU
 from harness.model import Net, loss_of, make_batch
 from harness.ranks import run
 from truestep import Layout, Step, clip_grad_norm_, grad_norm
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and `make test-gpu`")
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def syncs(mode):
 
 
 def check_clip(dtype, limit, sharded=False):
-    model = Net().to("cuda", dtype)
+    model = Net().to(dtype)
     layout = Layout(fully_shard(model)) if sharded else None
     for param in model.parameters():
         param.grad = torch.ones_like(param)
@@ -44,13 +45,13 @@ def test_the_clip_never_waits(dtype, limit):
     check_clip(dtype, limit)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.skipif(BACKEND != "nccl", reason="needs NCCL")
 def test_the_clip_never_waits_under_fsdp():
-    run(2, check_clip, torch.float32, 1.0, sharded=True, backend="nccl")
+    run(2, check_clip, torch.float32, 1.0, sharded=True)
 
 
 def test_a_step_waits_once():
-    model, batch = Net().cuda(), {name: tensor.cuda() for name, tensor in make_batch(8).items()}
+    model, batch = Net(), make_batch(8)
     step = Step(model, torch.optim.AdamW(model.parameters(), fused=True), microbatch=2, clip=0.1)
 
     def loss_fn(microbatch):

@@ -185,7 +185,6 @@ def bad_input_on_one_rank(layout):
     oracle.assert_same_change(setup.weights())
 
 
-@pytest.mark.parametrize("layout", DATA_PARALLEL)
 @pytest.mark.parametrize(
     "case",
     [
@@ -199,8 +198,9 @@ def bad_input_on_one_rank(layout):
         bad_input_on_one_rank,
     ],
 )
+@pytest.mark.parametrize("layout", DATA_PARALLEL)
 def test_under_data_parallel(case, layout):
-    run(LAYOUTS[layout][0], case, layout)
+    run(LAYOUTS[layout][0], case, layout, reuse=True)
 
 
 def zero_weight():
@@ -293,7 +293,7 @@ def whole_units_that_only_some_rows_use():
     ],
 )
 def test_on_two_ranks(case):
-    run(2, case)
+    run(2, case, reuse=True)
 
 
 def a_unit_that_the_last_microbatch_skips():

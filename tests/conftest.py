@@ -1,0 +1,44 @@
+"""What keeps a run short: the order of the files, which of them share a worker, and cheap garbage collections."""
+
+import gc
+import sys
+
+import pytest
+
+# These import the frameworks, or start the fork server that has them. One worker runs them all, and pays for it once.
+WITH_FRAMEWORKS = ("test_deepspeed", "test_frameworks", "test_finetune")
+# A worker that began one of these last would finish long after the other.
+LONGEST_FIRST = (*WITH_FRAMEWORKS, "test_matrix", "test_check", "test_packaging", "test_recovery", "test_step_on_ranks")
+
+_modules_at_last_freeze = 0
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        return next(
+            (at for at, start in enumerate(LONGEST_FIRST) if item.path.name.startswith(start)), len(LONGEST_FIRST)
+        )
+
+    items.sort(key=place)
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        # The tests of a file stay together, since they often share ranks.
+        group = "frameworks" if item.path.name.startswith(WITH_FRAMEWORKS) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_runtest_call():
+    """Every retry collects garbage, and would walk all that has been imported."""
+    global _modules_at_last_freeze
+    if len(sys.modules) > _modules_at_last_freeze + 100:
+        _modules_at_last_freeze = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # At exit, Triton warns of each object that is left.

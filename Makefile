@@ -2,8 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER_TORCHES := 2.11 2.14
-# By file, since the tests of a file often share one launch of the ranks.
-PYTEST = pytest -n 2 --dist loadfile $(ARGS)
+OLDEST_PYTHON ?= python3.10
+# The other environments are folders whose names start so: .venv-torch2.11, .venv-torch2.14 and .venv-py3.10.
+OTHER_VENVS ?= .venv
+WORKERS ?= 2
+PYTEST = pytest -n $(WORKERS) --dist loadgroup
+# Without bytecode, every rank would compile the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The ranks talk on loopback, and meet at a port that is free.
 LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
@@ -15,17 +20,20 @@ FINETUNE = examples/finetune.py --steps 10 --no-dropout --save-every 0
 # In MiB: room for half of a rank's rows, but not for all.
 MEMORY_CAP ?= 1200
 
-.PHONY: help demo demo-compare test lint test-torch bench sweep
+.PHONY: help demo demo-compare test test-all test-gpu test-torch test-oldest-python lint bench sweep
 .NOTPARALLEL:
 
 help:
-	@echo "make demo          fine-tune distilgpt2 on two ranks, one of which runs out of memory"
-	@echo "make demo-compare  the demo, then the same steps in one process, side by side"
-	@echo "make test          lint, types and tests"
-	@echo "make lint          lint and types only"
-	@echo "make test-torch    the tests on torch $(OTHER_TORCHES), each in its own environment"
-	@echo "make bench         time the clip against torch's"
-	@echo "make sweep         inject a failure at every block, phase and rank"
+	@echo "make demo                fine-tune distilgpt2 on two ranks, one of which runs out of memory"
+	@echo "make demo-compare        the demo, then the same steps in one process, side by side"
+	@echo "make test                lint, types and tests"
+	@echo "make test-all            the same, with the slow tests"
+	@echo "make test-gpu            tests and benchmarks on CUDA and NCCL, or without a GPU on gloo, with one summary"
+	@echo "make test-torch          the tests on torch $(OTHER_TORCHES), each in its own environment"
+	@echo "make test-oldest-python  the tests on $(OLDEST_PYTHON), in its own environment"
+	@echo "make lint                lint and types only"
+	@echo "make bench               time the clip against torch's"
+	@echo "make sweep               inject a failure at every block, phase and rank"
 
 demo: $(VENV)/.has-examples
 	$(TORCHRUN) --nproc-per-node 2 $(FINETUNE) --layout fsdp --memory-cap $(MEMORY_CAP) --out "$(OUT)" $(ARGS)
@@ -35,7 +43,14 @@ demo-compare: demo
 	$(BIN)/python examples/finetune_compare.py "$(OUT)" "$(OUT)-alone"
 
 test: lint
-	$(BIN)/python -m $(PYTEST)
+	$(BIN)/python -m $(PYTEST) $(ARGS)
+
+test-all: lint
+	$(BIN)/python -m $(PYTEST) -m "slow or not slow" $(ARGS)
+
+# With GPU_PYTHON=python3, that interpreter is used as it is, and nothing is installed.
+test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.has-test)
+	$(or $(GPU_PYTHON),$(BIN)/python) tests/run_on_gpu.py $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -45,9 +60,15 @@ lint: $(VENV)/.has-test
 test-torch: $(OTHER_TORCHES:%=test-torch-%)
 
 test-torch-%:
-	test -x .venv-torch$*/bin/pip || $(PYTHON) -m venv .venv-torch$*
-	DS_BUILD_OPS=0 .venv-torch$*/bin/pip install --quiet "torch==$*.*" -e ".[test]"
-	.venv-torch$*/bin/python -m $(PYTEST)
+	test -x $(OTHER_VENVS)-torch$*/bin/pip || $(PYTHON) -m venv $(OTHER_VENVS)-torch$*
+	grep -v '^torch==' constraints.txt > $(OTHER_VENVS)-torch$*/constraints.txt
+	DS_BUILD_OPS=0 $(OTHER_VENVS)-torch$*/bin/pip install --quiet --constraint $(OTHER_VENVS)-torch$*/constraints.txt \
+		"torch==$*.*" --editable ".[test]"
+	$(OTHER_VENVS)-torch$*/bin/python -m $(PYTEST) $(ARGS)
+
+test-oldest-python:
+	$(MAKE) $(OTHER_VENVS)-py3.10/.has-test PYTHON=$(OLDEST_PYTHON) VENV=$(OTHER_VENVS)-py3.10
+	$(OTHER_VENVS)-py3.10/bin/python -m $(PYTEST) $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/clip.py $(ARGS)

@@ -72,14 +72,14 @@ def refusals():
         Step(initialize(small_net(), 1, gradient_clipping=0.3))
 
     installed, deepspeed.__version__ = deepspeed.__version__, "0.21.0"
-    with pytest.warns(UserWarning, match="but this is 0.21.0"):
+    with pytest.warns(UserWarning, match="not 0.21.0"):
         Step(engine, engine.optimizer)
     deepspeed.__version__ = "0.16.9"
-    with pytest.raises(ValueError, match=r"but this is 0\.16\.9"):
+    with pytest.raises(ValueError, match=r"not 0\.16\.9"):
         Step(engine)
     deepspeed.__version__ = installed
     compute_grad_norm = vars(engine.optimizer).pop("compute_grad_norm")
-    with pytest.raises(RuntimeError, match=r"has no DeepSpeedZeroOptimizer\.compute_grad_norm"):
+    with pytest.raises(ImportError, match="DeepSpeedZeroOptimizer has no compute_grad_norm"):
         trial.take(make_batch(2))
     engine.optimizer.compute_grad_norm = compute_grad_norm
     trial.follow(make_batch(2))

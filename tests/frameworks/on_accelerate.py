@@ -163,5 +163,5 @@ def case_an_untested_version_is_named():
         with pytest.warns(UserWarning, match=r"accelerate and is tested with [\d.]+, not 9.0.1"):
             Step(model, optimizer).close()
         del optimizer._is_overflow
-        with pytest.raises(ImportError, match=r"accelerate 9.0.1, which has no _is_overflow. Run: pip install"):
+        with pytest.raises(ImportError, match=r"accelerate 9.0.1, whose .* has no _is_overflow. Run: pip install"):
             Step(model, optimizer)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from truestep._compat import torch_names
+
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh"
 Ranks: TypeAlias = tuple[int, ...]
 
@@ -64,6 +66,15 @@ def process_groups(group: Group) -> list[dist.ProcessGroup]:
 def backends(group: dist.ProcessGroup) -> dict[str, Any]:
     """A group's backend for each type of device that it carries."""
     return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def require_names() -> None:
+    """Raise unless torch's backends show what `is_gloo` and `timeout_of` look for."""
+    native: Any = torch._C._distributed_c10d
+    torch_names.GLOO_BACKEND.require(native.ProcessGroupGloo)
+    torch_names.BACKEND_OPTIONS.require(native.Backend.Options)
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        torch_names.DEBUG_BACKEND.require(native._ProcessGroupWrapper)
 
 
 def is_gloo(backend: object) -> bool:

@@ -48,6 +48,9 @@ def gather(piece: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> 
     return group._allgather_base(out, piece)
 
 
-def reduce_scatter(flat: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """Sum in `flat`'s own dtype, and leave slice i on rank i."""
-    group._reduce_scatter_base(out, flat, dist.ReduceScatterOptions()).wait()
+def reduce_scatter(flat: torch.Tensor, sent: torch.dtype, out: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Send `flat` as `sent`, and leave the sum of slice i in `out` on rank i. `out` has that dtype, or a wider one."""
+    if is_narrower(sent, out.dtype):
+        return add_up(scatter(flat, sent, group, async_op=False)[0], group.size(), out)
+    group._reduce_scatter_base(out, flat.to(sent), dist.ReduceScatterOptions()).wait()
+    return out

@@ -1,27 +1,9 @@
-"""Other libraries' private names."""
+"""Other libraries' private names: a table for each library, checks against it, and the only writes to such names.
 
-from __future__ import annotations
+A plain read of a name that has gone fails loudly, and needs no entry. A write, an override or a read with a default
+would go on in silence, so each of those is listed.
+"""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+from truestep._compat.writes import assign, patch, wrap
 
-
-@contextlib.contextmanager
-def patch(owner: object, /, **values: Any) -> Iterator[None]:
-    """Set attributes for a while. A method is shadowed on the instance alone."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del own[name]
-        own.update(before)
-
-
-def assign(owner: object, /, **values: Any) -> None:
-    """Set attributes for good."""
-    for name, value in values.items():
-        setattr(owner, name, value)
+__all__ = ["assign", "patch", "wrap"]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import _CHECKPOINT_WRAPPED_MODULE
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._comm import c10d
+from truestep._compat import torch_names
 from truestep._engines import ddp, deepspeed, fsdp1, fsdp2
 from truestep._engines.base import Engine, OptimizerEngine, optimizer_engines
 from truestep._engines.deepspeed import refuse_kept_elsewhere, whole_shape
@@ -31,14 +35,16 @@ __all__ = [
 ]
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep the module that they wrap.
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPED = (FSDP_WRAPPED_MODULE, _CHECKPOINT_WRAPPED_MODULE, "_orig_mod")
 
 
 def find_engines(model: nn.Module) -> list[Engine]:
     """The wrappers in a module. Where two claim a parameter, the later one manages it."""
+    modules = list(model.modules())
+    if dynamo := sys.modules.get("torch._dynamo"):
+        torch_names.COMPILED_MODULE.require(*(each for each in modules if isinstance(each, dynamo.OptimizedModule)))
     if not c10d.is_running():
         return []
-    modules = list(model.modules())
     engines = [engine for module in modules for engine in ddp.find(module)]
     return engines + fsdp1.find(modules) + fsdp2.find(modules) + deepspeed.find(modules)
 
@@ -47,7 +53,9 @@ def optimizer_engines_in(given: Iterable[object]) -> list[OptimizerEngine] | Non
     """The engines in the modules among `given` that keep the gradients themselves. None if there are none."""
     if not deepspeed.is_loaded():
         return None
-    engines = deepspeed.find(inner for module in given if isinstance(module, nn.Module) for inner in module.modules())
+    modules = (inner for module in given if isinstance(module, nn.Module) for inner in module.modules())
+    # This runs at every clip, on each rank alone. The names are checked as the layout is worked out.
+    engines = [deepspeed.adapt(module) for module in modules if deepspeed.is_engine(module)]
     return optimizer_engines(engines) if engines else None
 
 

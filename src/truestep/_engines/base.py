@@ -51,13 +51,17 @@ class Dtypes:
     # Step(grad_dtype=), which also binds a wrapper that computes in another dtype than its weights'.
     asked: torch.dtype | None = None
 
+    @property
+    def are_default(self) -> bool:
+        return not (self.grads or self.wire or self.asked)
+
     def kept(self, param: torch.Tensor) -> torch.dtype:
         """The dtype of a reduced gradient. Ranks cannot know what arrived on others, so 'any' is at least fp32."""
         return self.grads.get(id(param), param.dtype) or wire.at_least_fp32(param.dtype)
 
     def of_unit(self, params: Sequence[torch.Tensor], module: nn.Module) -> torch.dtype | None:
         """For parameters that FSDP reduces together: the dtype asked for in place of its own, if any."""
-        if not any(self.asked or id(param) in self.grads for param in params):
+        if not params or not (self.asked or any(id(param) in self.grads for param in params)):
             return None
         wanted = set(map(self.kept, params))
         if len(wanted) > 1:
@@ -130,7 +134,10 @@ class Engine:
         return False
 
     def check(self, dtypes: Dtypes) -> None:
-        """Raise if the wrapper cannot keep to these dtypes."""
+        """Raise if a step with these dtypes could not be right.
+
+        It is called as a Step is built, before every step, and again after the backwards of the user's own loop.
+        """
 
     def set_dtypes(self, dtypes: Dtypes) -> None:
         """Set up what a forward needs for these dtypes. In the user's own loop it runs before the step hears of it."""

@@ -8,6 +8,7 @@ hook that the user registered is still called, on DDP's buckets.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.distributed._composable.replicate import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 from truestep._comm import c10d
-from truestep._compat import patch
+from truestep._compat import assign, patch, torch_names
 from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 
 
@@ -26,16 +27,12 @@ def find(module: nn.Module) -> list[Engine]:
     if isinstance(module, DistributedDataParallel):
         return [Ddp(module, module)]
     # The replicate() that is built on FSDP2 registers under the same name, and has no state here.
-    state = "replicate" in (_get_registry(module) or ()) and replicate.state(module)
+    state = replicate.__name__ in (_get_registry(module) or ()) and replicate.state(module)  # type: ignore[attr-defined]
     if state:
         if not state.has_initialized:
             state.lazy_init()
         return [Ddp(state._ddp, module, state)]
     return []
-
-
-def _is_sparse_embedding(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad
 
 
 class Ddp(Engine):
@@ -46,6 +43,15 @@ class Ddp(Engine):
         self._ranks = tuple(sorted(c10d.ranks_of(ddp.process_group)))
         self._ids = frozenset(map(id, ddp._module_parameters))
         self._unused: set[int] = set()
+
+    @functools.cached_property
+    def _unsupported(self) -> list[str]:
+        ddp = self._ddp
+        torch_names.DDP.require(ddp)
+        for owner in (*torch_names.DDP_MARKS, *([torch_names.DDP_HOOKS] if ddp._comm_hooks else [])):
+            owner.require()
+        if self._composable_state is not None:
+            torch_names.REPLICATE.require(self._composable_state)
         unsupported = {
             "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),
             "mixed_precision": ddp.mixed_precision is not None,
@@ -56,7 +62,11 @@ class Ddp(Engine):
                 hasattr(param, "_st_info") for param in ddp._module_parameters
             ),
         }
-        self._unsupported = [what for what, found in unsupported.items() if found]
+        return [what for what, found in unsupported.items() if found]
+
+    @functools.cached_property
+    def _embeddings(self) -> list[Any]:
+        return [module for module in self._module.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
 
     @property
     def reduces_late(self) -> bool:  # type: ignore[override]
@@ -84,7 +94,7 @@ class Ddp(Engine):
     def check(self, dtypes: Dtypes) -> None:
         if self._unsupported:
             raise ValueError(f"Step cannot drive DDP with {self._unsupported[0]}. Build DDP without it.")
-        if self.reduces_late and any(map(_is_sparse_embedding, self._module.modules())):
+        if self.reduces_late and any(module.sparse and module.weight.requires_grad for module in self._embeddings):
             raise ValueError(
                 "Step cannot hand a sparse gradient to DDP's communication hook. Remove the hook, or sparse=True."
             )
@@ -97,7 +107,7 @@ class Ddp(Engine):
     def prepare(self) -> None:
         # Due after a backward that the user ran. Left to the next forward, it would broadcast inside the attempt.
         if self._ddp.reducer._rebuild_buckets():
-            self._ddp._has_rebuilt_buckets = True
+            assign(self._ddp, _has_rebuilt_buckets=True)
         self._ddp.reducer._reset_state()  # A forward outside the step, with no backward, leaves it armed.
 
     @contextlib.contextmanager
@@ -115,14 +125,14 @@ class Ddp(Engine):
             # Once a step, and here, so that a rank whose loss_fn skips the model is not missed by the others.
             if self._ddp.will_sync_module_buffers():
                 self._ddp._sync_buffers()
-            self._ddp.require_forward_param_sync = False
+            assign(self._ddp, require_forward_param_sync=False)
             yield
 
     @contextlib.contextmanager
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
         # A static graph's first backward reduces even when the reducer is not armed.
-        disarmed = {"_static_graph_delay_allreduce_enqueued": True} if self._cannot_carry(dtypes) else {}
-        with patch(self._ddp, **disarmed):
+        disarmed = patch(self._ddp, _static_graph_delay_allreduce_enqueued=True)
+        with disarmed if self._cannot_carry(dtypes) else contextlib.nullcontext():
             yield
 
     def before_own_backward(self, dtypes: Dtypes) -> None:
@@ -152,4 +162,4 @@ class Ddp(Engine):
         return Usage(self._unused)
 
     def reset(self) -> None:
-        DistributedDataParallel._active_ddp_module = None
+        assign(DistributedDataParallel, _active_ddp_module=None)

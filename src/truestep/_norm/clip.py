@@ -8,10 +8,10 @@ from numbers import Real
 import torch
 
 from truestep import _kernels
-from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._norm.measure import local_grads, norm_and_grads, present
 from truestep._norm.scope import Parameters, Scope
+from truestep._torch import aliases
 
 # torch adds this to the norm before dividing by it.
 EPSILON = 1e-6

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from truestep._optimizers.frameworks import OptimizerWrapper, require_known
+from truestep._compat import assign, framework_names, torch_names
+from truestep._optimizers.frameworks import OptimizerWrapper, comes_from
 
 
-def find(optimizer: object) -> OptimizerWrapper | None:
-    module = sys.modules.get("accelerate.optimizer")
-    if module is None or not isinstance(optimizer, module.AcceleratedOptimizer):
+def find(wrapper: Any) -> OptimizerWrapper | None:
+    if not comes_from("accelerate", wrapper):
         return None
-    wrapper: Any = optimizer
-    require_known("accelerate", wrapper, ["_is_overflow", "gradient_state", "scaler"])
+    from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+
+    if not isinstance(wrapper, AcceleratedOptimizer):
+        return None
+    framework_names.ACCELERATED_OPTIMIZER.require(wrapper)
+    framework_names.ACCELERATE.check_version()
+    if wrapper.scaler is not None:
+        torch_names.GRAD_SCALER.require(wrapper.scaler)
     kind = wrapper.accelerator_state.distributed_type.value
     if kind in ("XLA", "MEGATRON_LM"):
         raise ValueError(f"Step cannot tell how Accelerate reduces gradients under {kind}. Use DDP or FSDP.")
+    if kind == "DEEPSPEED":
+        framework_names.ACCELERATED_DEEPSPEED.require(wrapper)
+        return Accelerate(wrapper, None)
     inner = wrapper.optimizer
-    while isinstance(inner, module.AcceleratedOptimizer):
+    while isinstance(inner, AcceleratedOptimizer):
         inner = inner.optimizer
-    return Accelerate(wrapper, None if kind == "DEEPSPEED" else inner)
+    return Accelerate(wrapper, inner)
 
 
 class Accelerate(OptimizerWrapper):
@@ -42,7 +50,7 @@ class Accelerate(OptimizerWrapper):
 
     def finished(self, *, applied: bool) -> None:
         # A prepared scheduler stands still after a skipped step, and any scheduler warns if it has seen no step.
-        self._wrapper._is_overflow = not applied
-        self._wrapper._opt_called = True
+        assign(self._wrapper, _is_overflow=not applied, _opt_called=True)
         if self.optimizer is None:  # DeepSpeed's wrapper asks what it wraps.
-            self._wrapper.__has_overflow__, self._wrapper.optimizer.overflow = True, not applied
+            assign(self._wrapper, __has_overflow__=True)
+            assign(self._wrapper.optimizer, overflow=not applied)

@@ -1,16 +1,12 @@
-"""What the rest of truestep may ask of a training framework, and the versions whose private parts are known."""
+"""What the rest of truestep may ask of a training framework."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import importlib.util
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
-
-_TESTED = {"accelerate": "1.16", "lightning": "2.6", "pytorch_lightning": "2.6", "transformers": "5.27"}
 
 
 class OptimizerWrapper:
@@ -41,15 +37,6 @@ def require_installed(adapter: str, *others: str) -> None:
             raise ModuleNotFoundError(message, name=package)
 
 
-def require_known(package: str, owner: object, names: Iterable[str]) -> None:
-    """Raise if `owner` lacks one of the private `names` that truestep relies on. Warn if the version is untested."""
-    found, tested = importlib.import_module(package).__version__, _TESTED[package]
-    remedy = f"pip install '{package}=={tested}.*'"
-    if missing := [name for name in names if not hasattr(owner, name)]:
-        raise ImportError(f"truestep cannot work with {package} {found}, which has no {missing[0]}. Run: {remedy}")
-    if found.split(".")[:2] != tested.split("."):
-        warnings.warn(
-            f"truestep relies on private parts of {package} and is tested with {tested}, not {found}. Compare a few "
-            f"steps with a one-process run, or run: {remedy}",
-            stacklevel=2,
-        )
+def comes_from(package: str, optimizer: object) -> bool:
+    """Whether a package has defined its class or a base of it. This imports nothing."""
+    return any(kind.__module__.startswith(f"{package}.") for kind in type(optimizer).__mro__)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from truestep._compat import patch
-from truestep._optimizers.frameworks import OptimizerWrapper, require_known
+from truestep._compat import framework_names, patch, torch_names
+from truestep._optimizers.frameworks import OptimizerWrapper, comes_from
 
 
 def find(optimizer: object) -> OptimizerWrapper | None:
-    for package, root in (("lightning", "lightning.pytorch"), ("pytorch_lightning", "pytorch_lightning")):
-        module = sys.modules.get(f"{root}.core.optimizer")
-        if module is not None and isinstance(optimizer, module.LightningOptimizer):
-            require_known(package, optimizer, ["_strategy", "_on_before_step", "_on_after_step"])
-            return Lightning(optimizer, sys.modules[f"{root}.strategies"])
-    return None
+    if comes_from("pytorch_lightning", optimizer):
+        # Taken for a plain optimizer, it would run the precision plugin's unscaling and step on finished gradients.
+        raise TypeError(
+            "Step does not know the optimizer wrapper of the pytorch_lightning package. Install lightning, and import "
+            "lightning.pytorch in its place."
+        )
+    if not comes_from("lightning.pytorch", optimizer):
+        return None
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    return Lightning(optimizer) if isinstance(optimizer, LightningOptimizer) else None
 
 
 def before_optimizer_step(plugin: Any, module: Any, optimizer: Any) -> None:
@@ -35,12 +39,23 @@ def log_unless_taken(module: Any, name: str, value: float) -> None:
 
 
 class Lightning(OptimizerWrapper):
-    def __init__(self, wrapper: Any, strategies: Any) -> None:
+    def __init__(self, wrapper: Any) -> None:
+        from lightning.pytorch import plugins, strategies
+        from lightning.pytorch.strategies.xla import XLAStrategy
+
+        framework_names.LIGHTNING_OPTIMIZER.require(wrapper)
         self._wrapper, self._strategy = wrapper, wrapper._strategy
-        self.optimizer, self.scaler = wrapper.optimizer, getattr(self._strategy.precision_plugin, "scaler", None)
+        plugin = self._strategy.precision_plugin
+        framework_names.PRECISION.require(plugin)
+        if isinstance(plugin, plugins.MixedPrecision):
+            framework_names.MIXED_PRECISION.require(plugin)
+        framework_names.LIGHTNING.check_version()
+        self.optimizer, self.scaler = wrapper.optimizer, getattr(plugin, "scaler", None)
+        if self.scaler is not None:
+            torch_names.GRAD_SCALER.require(self.scaler)
         if self._strategy.lightning_module.automatic_optimization:
             raise ValueError("Step steps the optimizer, and Lightning would again. Set automatic_optimization = False.")
-        if isinstance(self._strategy, strategies.FSDPStrategy | strategies.DeepSpeedStrategy | strategies.XLAStrategy):
+        if isinstance(self._strategy, strategies.FSDPStrategy | strategies.DeepSpeedStrategy | XLAStrategy):
             raise ValueError(
                 f"Step cannot run its own backwards inside a training_step of {self._strategy.__class__.__name__}. Use "
                 "DDPStrategy, or ModelParallelStrategy with fully_shard."

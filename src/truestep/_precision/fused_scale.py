@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from truestep import _kernels
+from truestep._compat import patch
 
 # Not their subclasses, whose step may read the gradients.
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
@@ -30,11 +31,8 @@ def multiplied(
     kinds = list(zip([grad.dtype for grad in grads], factors, copied, strict=True))
     if grads and not watched and all(kind[1] == factors[0] and _can_fuse(*kind) for kind in set(kinds)):
         # No found_inf goes with it: a step that is not finite never gets here.
-        optimizer.grad_scale = _divisor(factors[0], grads[0].device)
-        try:
+        with patch(optimizer, grad_scale=_divisor(factors[0], grads[0].device)):
             yield
-        finally:
-            del optimizer.grad_scale
         return
     # Another rank's kernel may have divided, so copies are divided too. A product can differ in the last bit.
     divided = [is_copied and _can_fuse(dtype, factor, is_copied) for dtype, factor, is_copied in kinds]

@@ -19,12 +19,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
+from truestep._compat import torch_names
 
 POINT_TO_POINT = ("send", "recv_")
 _GATHERS = ("_allgather_base_", "allgather_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
-_REDUCTIONS = ("allreduce_", "allreduce_coalesced_", "reduce_", "reduce_scatter_", "_reduce_scatter_base_")
-_OTHERS = ("reduce_scatter_tensor_coalesced_", "alltoall_", "alltoall_base_", "barrier", "broadcast_")
-_OPS = (*POINT_TO_POINT, *_GATHERS, *_REDUCTIONS, *_OTHERS, "gather_", "scatter_", "gather_into_tensor_")
 
 
 class Halted(RuntimeError):
@@ -134,12 +132,19 @@ _users = 0
 _call_log: CallLog | None = None
 
 
+def require_names() -> None:
+    """Raise unless every c10d operation can be intercepted."""
+    if len(c10d.world_ranks()) > 1:
+        torch_names.C10D_OPS.require(torch.ops.c10d)
+        c10d.require_names()
+
+
 def install() -> None:
     global _library, _users
     _users += 1
     if _library is None:
         _library = torch.library.Library("c10d", "IMPL")
-        for op in (op for op in _OPS if hasattr(torch.ops.c10d, op)):  # The last came with torch 2.14.
+        for op in (op.name for op in torch_names.C10D_OPS.names if hasattr(torch.ops.c10d, op.name)):
             _library.impl(op, torch.compiler.disable(_kernel(op)), "BackendSelect", with_keyset=True)
 
 

@@ -12,11 +12,11 @@ from torch import nn
 
 from truestep._engines import Job, Pipeline
 from truestep._engines.base import Dtypes
-from truestep._layout import aliases
 from truestep._layout.reducer import Reducer
 from truestep._recovery.intercept import CallLog
 from truestep._recovery.snapshot import Buffers
 from truestep._step.plan import StepPlan
+from truestep._torch import aliases
 from truestep._torch.autocast import without_autocast
 
 # Given what the user's function returned and whether the microbatch is real, returns what to call backward on.

@@ -15,7 +15,6 @@ from torch import nn
 from truestep._batch.cutter import Rows, Split
 from truestep._engines import Pipeline
 from truestep._engines.base import optimizer_engines
-from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._norm.gradients import Weights
 from truestep._norm.scope import require_layout
@@ -25,6 +24,7 @@ from truestep._optimizers.plain import PlainUpdater
 from truestep._optimizers.updater import Updater
 from truestep._optimizers.wrappers import Wrappers
 from truestep._precision import divisor
+from truestep._recovery import intercept
 from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
 from truestep._step import microbatches, options, own_loop, transport, update
@@ -33,6 +33,7 @@ from truestep._step.results import LocalResults, Metric
 from truestep._step.run import Run
 from truestep._step.state import State
 from truestep._step.totals import Flags, Totals
+from truestep._torch import aliases
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
 
@@ -91,6 +92,7 @@ class Step:
             with self.layout._control.raise_on_all("building a Step"):
                 require_layout(layout)
                 self.layout._require_model(model)
+                intercept.require_names()
                 checked = options.Options(
                     options.microbatch(microbatch), split, rows, max_skips, grad_dtype, reduce_dtype, stats_every
                 )

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from truestep._comm.c10d import Ranks
+from truestep._compat import torch_names
 
 # The usual placements, which leave nothing to be summed.
 _WHOLE_VALUES = frozenset({Shard, Replicate})
@@ -39,6 +41,7 @@ def spread_key(tensor: DTensor) -> object:
 def spread(tensor: DTensor) -> Spread:
     mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate()
     cut = [dim for dim, placement in enumerate(tensor.placements) if _cuts(placement)]
+    torch_names.STRIDED_SHARD.require(*(each for each in tensor.placements if isinstance(each, _StridedShard)))
     piece = 0
     for dim in cut if coordinate is not None else ():
         piece = piece * mesh.size(dim) + coordinate[dim]  # type: ignore[index]

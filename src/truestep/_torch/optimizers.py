@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from truestep._compat import torch_names
+
 
 def innermost(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer that changes this rank's weights."""
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    """The optimizer that changes this rank's weights. Raises if truestep could not step it."""
+    zero = sys.modules.get("torch.distributed.optim")
     if zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer):
         if optimizer._overlap_with_ddp:
             raise ValueError(
@@ -18,5 +20,9 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
                 "known. Build it without that."
             )
         optimizer = optimizer.optim
+    torch_names.OPTIMIZER.require()
+    fused = torch_names.FUSED_OPTIMIZERS.get(type(optimizer).__name__)
+    if fused is not None and any(group.get("fused") for group in optimizer.param_groups):
+        fused.require()
     inner: torch.optim.Optimizer = optimizer
     return inner

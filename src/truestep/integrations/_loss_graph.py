@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from truestep._compat import torch_names
+
 _MEAN = 1
 
 
@@ -18,6 +20,10 @@ class Reading(NamedTuple):
     bare_sum: bool
     # Whether it calls sum() or mean() itself, over terms of which the graph says nothing.
     reduced_by_hand: bool
+
+
+def require_names() -> None:
+    torch_names.LOSS_NODES.require(torch._C._functions)
 
 
 def read(loss: torch.Tensor, offered: torch.Tensor | None) -> Reading:

@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from truestep._compat import patch
-from truestep._optimizers.frameworks import require_known
+from truestep._compat import framework_names, patch
+from truestep.integrations import _loss_graph
 
 _CALLBACKS = ("on_pre_optimizer_step", "on_optimizer_step")
 _OWN_COUNT = "a subclass that counts num_items_in_batch itself. Remove that, and return a mean from compute_loss"
@@ -49,14 +49,16 @@ class TrainerHooks:
 
 
 def require_trainer() -> None:
-    overridden = [name for name, member in vars(TrainerHooks).items() if name[:2] != "__" and callable(member)]
-    require_known(
-        "transformers", transformers.Trainer, [*overridden, "_get_num_items_in_batch", "loss_is_scaled_for_ga"]
-    )
+    framework_names.TRAINER.require(transformers.Trainer)
+    framework_names.TRANSFORMERS.check_version()
+    _loss_graph.require_names()
 
 
 def require_supported(trainer: Any) -> None:
-    args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
+    args, parallelism = trainer.args, trainer.accelerator.parallelism_config
+    framework_names.TRAINING_ARGUMENTS.require(args)
+    framework_names.CALLBACK_HANDLER.require(trainer.callback_handler)
+    framework_names.ACCELERATOR.require(trainer.accelerator)
     optimizer = str(getattr(args.optim, "value", args.optim))
     unsupported = {
         "DataParallel. Launch with torchrun, or make one GPU visible": args.n_gpu > 1,

@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from truestep._optimizers.frameworks import require_installed, require_known
+from truestep._optimizers.frameworks import require_installed
 
 require_installed("lightning")
 
@@ -22,13 +22,13 @@ from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import nn
 
 from truestep import _kernels
+from truestep._compat import assign, framework_names
 from truestep._errors import StepError
-from truestep._layout import aliases
 from truestep._layout.layout import Layout
 from truestep._norm.clip import clip_grad_norm_, grad_norm
 from truestep._optimizers.lightning import before_optimizer_step, log_unless_taken
 from truestep._optimizers.wrappers import GradScalerScale
-from truestep._torch import dtensor
+from truestep._torch import aliases, dtensor
 from truestep.policies._base import whole_number
 
 __all__ = ["TruestepPrecision"]
@@ -65,15 +65,17 @@ class TruestepPrecision(FSDPPrecision):
         layout: Callable[[nn.Module], Layout] = Layout,
         max_skips: int = 50,
     ) -> None:
-        require_known("lightning", FSDPPrecision, ["_after_closure"])
+        framework_names.PRECISION.require(self)
+        framework_names.LIGHTNING.check_version()
         if scaler is not None and precision != "16-mixed":
             raise ValueError(f"Only '16-mixed' uses a scaler, not {precision!r}.")
         # For "16-mixed" it would make a scaler for CUDA. Nothing else that it sets tells the two mixed modes apart.
         super().__init__("bf16-mixed" if precision == "16-mixed" else precision)
+        framework_names.FSDP_PRECISION.require(self)
         self.precision = precision
         if precision == "16-mixed" and scaler is None:
             scaler = torch.amp.GradScaler("cuda" if torch.cuda.is_available() else "cpu")
-        self.scaler = scaler if scaler and scaler.is_enabled() else None  # type: ignore[assignment]
+        assign(self, scaler=scaler if scaler and scaler.is_enabled() else None)
         self._make_layout, self._max_skips = layout, whole_number(max_skips, "max_skips", 0)
         self._device_type = "cpu"
         self._model: nn.Module | None = None
@@ -83,7 +85,9 @@ class TruestepPrecision(FSDPPrecision):
         self._norms: dict[int, torch.Tensor | None] = {}
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
-        strategy = next(each for each in model.modules() if isinstance(each, LightningModule)).trainer.strategy
+        module = next(each for each in model.modules() if isinstance(each, LightningModule))
+        framework_names.LIGHTNING_MODULE.require(module)
+        strategy = module.trainer.strategy
         if isinstance(strategy, DeepSpeedStrategy | XLAStrategy):
             raise ValueError(
                 f"{type(strategy).__name__} needs its own precision plugin. Use TruestepPrecision with DDPStrategy, "

@@ -21,7 +21,7 @@ from torch import nn
 from truestep._reducers import Mean
 from truestep._report import Report
 from truestep._step.step import Step
-from truestep.integrations import _counting, _saving, _window
+from truestep.integrations import _counting, _loss_graph, _saving, _window
 from truestep.integrations import _trainer_hooks as engine
 
 __all__ = ["Trainer", "TrainerMixin", "causal_lm_loss"]
@@ -42,6 +42,7 @@ def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
     >>> step(causal_lm_loss(model), {"input_ids": tokens, "labels": tokens}).count
     3
     """
+    _loss_graph.require_names()
     shifted = _shifts_labels(model, otherwise=True)
 
     def loss_fn(microbatch: Mapping[str, Any]) -> Mean:

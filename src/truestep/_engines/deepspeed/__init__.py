@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import re
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
+from truestep._compat import deepspeed_names
 from truestep._engines.base import Engine
 from truestep._engines.deepspeed.zero0 import Zero0
 from truestep._engines.deepspeed.zero3 import Zero3
 from truestep._engines.deepspeed.zero12 import Zero1InBf16, Zero12
 from truestep._errors import LayoutError
 
-TESTED = "0.20.3"
-_OLDEST = (0, 20)
 # These treat a weight as a whole, but ZeRO gives an optimizer slices of many weights laid end to end.
 _NOT_ELEMENTWISE = re.compile("lamb|lars|adafactor|muon|shampoo|soap|novograd|galore|apollo", re.IGNORECASE)
 _KINDS: dict[str, type[Zero0]] = {
@@ -30,11 +28,11 @@ _KINDS: dict[str, type[Zero0]] = {
 
 
 def is_loaded() -> bool:
-    return "deepspeed.runtime.engine" in sys.modules
+    return hasattr(sys.modules.get("deepspeed"), "initialize")
 
 
 def is_engine(module: nn.Module) -> bool:
-    return is_loaded() and isinstance(module, sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine)
+    return is_loaded() and isinstance(module, sys.modules["deepspeed"].DeepSpeedEngine)
 
 
 def whole_shape(param: torch.Tensor) -> torch.Size:
@@ -45,7 +43,12 @@ def whole_shape(param: torch.Tensor) -> torch.Size:
 
 def refuse_kept_elsewhere(params: Iterable[torch.Tensor]) -> None:
     """For parameters that came without their engine. Where ZeRO keeps the gradient, `param.grad` says nothing."""
-    if is_loaded() and any(hasattr(param, "_hp_mapping") or hasattr(param, "ds_id") for param in params):
+    if not is_loaded():
+        return
+    if sys.modules["deepspeed"].comm.is_initialized():  # Transformers imports DeepSpeed wherever it is installed.
+        for owner in deepspeed_names.PARAMETER_MARKS:
+            owner.require()
+    if any(hasattr(param, "_hp_mapping") or hasattr(param, "ds_id") for param in params):
         raise LayoutError(
             "DeepSpeed keeps the gradients of these parameters in its own partitions. Pass the engine that "
             "deepspeed.initialize() returned, not its module or its parameters."
@@ -53,11 +56,30 @@ def refuse_kept_elsewhere(params: Iterable[torch.Tensor]) -> None:
 
 
 def find(modules: Iterable[nn.Module]) -> list[Engine]:
-    return [_adapt(module) for module in modules if is_engine(module)] if is_loaded() else []
+    engines = [module for module in modules if is_engine(module)] if is_loaded() else []
+    for engine in engines:
+        _require_names(engine)
+    return list(map(adapt, engines))
 
 
-def _adapt(engine: Any) -> Zero0:
-    _check_version(sys.modules["deepspeed"].__version__)
+def _require_names(engine: Any) -> None:
+    deepspeed_names.DEEPSPEED.check_version()
+    deepspeed_names.ENGINE.require(engine)
+    for owner in deepspeed_names.CLASSES:
+        owner.require()
+    wrapper = engine.optimizer
+    for owner in (owner for owner in deepspeed_names.WRAPPERS if owner.label == type(wrapper).__name__):
+        owner.require(wrapper)
+        if owner.label in _KINDS:
+            deepspeed_names.HOOK_STATE.require(wrapper._backward_hook_state)
+    if _KINDS.get(type(wrapper).__name__) is Zero3:
+        deepspeed_names.COORDINATOR.require(getattr(wrapper, "parameter_offload", wrapper).get_param_coordinator())
+        deepspeed_names.HOOKED_MODULE.require(engine.module)
+        for owner in (deepspeed_names.LEAF_MODULE, *deepspeed_names.PARAMETER_MARKS):
+            owner.require()
+
+
+def adapt(engine: Any) -> Zero0:
     if found := [what for what, present in _unsupported(engine).items() if present]:
         raise ValueError(f"truestep cannot give the one-process gradient under DeepSpeed with {found[0]}")
     stage, wrapper = engine.zero_optimization_stage(), type(engine.optimizer).__name__
@@ -66,15 +88,6 @@ def _adapt(engine: Any) -> Zero0:
     if wrapper not in _KINDS:
         raise ValueError(f"truestep does not know where DeepSpeed's {wrapper} keeps its gradients. Use plain ZeRO.")
     return _KINDS[wrapper](engine)
-
-
-def _check_version(version: str) -> None:
-    if version.partition("+")[0] == TESTED:
-        return
-    message = f"truestep reads DeepSpeed's internals and was tested with DeepSpeed {TESTED}, but this is {version}."
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
-        raise ValueError(f"{message} Install deepspeed=={TESTED}.")
-    warnings.warn(f"{message} Install deepspeed=={TESTED}, or compare a run with `truestep check`.", stacklevel=1)
 
 
 def _unsupported(engine: Any) -> dict[str, object]:

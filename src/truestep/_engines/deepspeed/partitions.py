@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from truestep._comm import c10d
+from truestep._compat import assign, patch
 from truestep._engines.base import Dtypes, Piece, Reduction, Usage, Wrapping
 from truestep._engines.deepspeed.masters import FlatMaster, Slot, views
-from truestep._engines.deepspeed.zero0 import Zero0, nothing, shadowed
+from truestep._engines.deepspeed.zero0 import Zero0, nothing
 
 
 class Partitioned(Zero0):
@@ -72,7 +73,7 @@ class Partitioned(Zero0):
         self._reached = set()
         with super().attempt(dtypes), contextlib.ExitStack() as stack:
             if self.has_optimizer:
-                stack.enter_context(shadowed(self._wrapper, is_gradient_accumulation_boundary=lambda: self._last))
+                stack.enter_context(patch(self._wrapper, is_gradient_accumulation_boundary=lambda: self._last))
             yield
 
     def usage(self) -> Usage:
@@ -89,13 +90,12 @@ class Partitioned(Zero0):
         if self.has_optimizer:
             hooks = self._wrapper._backward_hook_state
             hooks.reset_for_new_step()
-            hooks.backward_active_depth = hooks.remaining_grad_acc_hooks = 0
+            assign(hooks, backward_active_depth=0, remaining_grad_acc_hooks=0)
 
-    def _step_wrapper(self, **checks: object) -> None:
-        """Run ZeRO's step on the final gradients. `checks` turn off its own norm and its search for overflows."""
+    def _step_wrapper(self) -> None:
+        """Run ZeRO's step on the final gradients. The caller turns off its own norm and its search for overflows."""
         wrapper = self._wrapper
         for index, flat in enumerate(self._partitions):
             wrapper.averaged_gradients[index] = [flat.master.grad]
-        scaling = {"torch_autocast_gradscaler": None, "unscale_and_clip_grads": nothing, "_update_scale": nothing}
-        with shadowed(wrapper, **scaling, **checks):
+        with patch(wrapper, torch_autocast_gradscaler=None, unscale_and_clip_grads=nothing, _update_scale=nothing):
             wrapper.step()

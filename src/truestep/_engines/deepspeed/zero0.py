@@ -15,19 +15,9 @@ from typing import Any, Literal
 import torch
 
 from truestep._comm import c10d
-from truestep._compat import patch
+from truestep._compat import assign, patch
 from truestep._engines.base import Dtypes, OptimizerEngine, Scaler, Wrapping
 from truestep._engines.deepspeed.masters import FlatMaster, Slot, has_seen_gradients, held_still
-
-
-def shadowed(owner: object, **values: Any) -> contextlib.AbstractContextManager[None]:
-    """`patch`, for attributes that must exist: were one renamed, DeepSpeed would quietly go on using it."""
-    if missing := [name for name in values if not hasattr(owner, name)]:
-        raise RuntimeError(
-            f"This version of DeepSpeed has no {type(owner).__name__}.{missing[0]}, which truestep relies on. Install "
-            "the version that truestep's deepspeed extra names."
-        )
-    return patch(owner, **values)
 
 
 def nothing(*_: object, **__: object) -> None:
@@ -103,7 +93,7 @@ class Zero0(OptimizerEngine):
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         engine, self._in_backward = self._engine, False
-        with shadowed(
+        with patch(
             engine,
             _running_engine_backward=True,
             gradient_accumulation_steps=lambda: 1,
@@ -188,11 +178,11 @@ class Zero0(OptimizerEngine):
     def record(self, *, applied: bool, norm: float, loss: float | None) -> None:
         engine = self._engine
         if hasattr(self._wrapper, "overflow"):
-            self._wrapper.overflow = not applied
-        engine.losses = None if loss is None else torch.tensor(loss)
+            assign(self._wrapper, overflow=not applied)
+        assign(engine, losses=None if loss is None else torch.tensor(loss))
         # The engine counts one call of step() for each configured microbatch, and finds its boundaries by that.
-        engine.micro_steps += engine.gradient_accumulation_steps() - 1
-        with shadowed(
+        assign(engine, micro_steps=engine.micro_steps + engine.gradient_accumulation_steps() - 1)
+        with patch(
             engine,
             optimizer=_Stepped(self._wrapper, applied, norm),
             gradient_clipping=lambda: 0.0,
@@ -211,19 +201,19 @@ class Zero0(OptimizerEngine):
             )
         if not self.computes_in_fp16():
             return 1.0
-        with shadowed(engine, _manual_backward_expected=False), torch.inference_mode(False), torch.enable_grad():
+        with patch(engine, _manual_backward_expected=False), torch.inference_mode(False), torch.enable_grad():
             return float(engine.scale(torch.ones((), device=engine.device, requires_grad=True).clone()).detach())
 
     def forgo_clipping(self) -> None:
         engine = self._engine
 
         def unclipped(*args: object) -> None:
-            del engine._take_model_step
-            limit = patch(self._wrapper, clip_grad=0.0)
-            with shadowed(engine, gradient_clipping=lambda: 0.0), limit:
+            vars(engine).pop("_take_model_step")
+            limit = contextlib.nullcontext() if self._wrapper is self._inner else patch(self._wrapper, clip_grad=0.0)
+            with patch(engine, gradient_clipping=lambda: 0.0), limit:
                 engine._take_model_step(*args)
 
-        engine._take_model_step = unclipped
+        assign(engine, _take_model_step=unclipped)
 
 
 class _Stepped:

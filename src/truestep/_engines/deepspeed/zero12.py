@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from truestep._comm import c10d
+from truestep._compat import patch
 from truestep._engines.base import Dtypes
 from truestep._engines.deepspeed.masters import FlatMaster, slot_in
 from truestep._engines.deepspeed.partitions import Partitioned
-from truestep._engines.deepspeed.zero0 import nothing, shadowed
+from truestep._engines.deepspeed.zero0 import nothing
+from truestep._torch import aliases
 
 
 def _flat(params: Sequence[torch.Tensor], whole: torch.Tensor, master: torch.Tensor, rank: int) -> FlatMaster:
@@ -27,14 +29,6 @@ def _flat(params: Sequence[torch.Tensor], whole: torch.Tensor, master: torch.Ten
         position = int(param.storage_offset() - whole.storage_offset())
         slots.append(slot_in(param, position, param.numel(), rank * master.numel(), master.numel()))
     return FlatMaster(master, slots)
-
-
-def _separate(params: Sequence[torch.Tensor]) -> None:
-    """Autograd can give two parameters one gradient, to which the next backward would then add twice."""
-    owners: dict[int, torch.Tensor] = {}
-    for param in params:
-        if param.grad is not None and owners.setdefault(param.grad.data_ptr(), param) is not param:
-            param.grad = param.grad.clone()
 
 
 class Zero12(Partitioned):
@@ -83,7 +77,7 @@ class Zero12(Partitioned):
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         self._send = self._wrapper.process_gradients
-        with super().attempt(dtypes), shadowed(self._wrapper, process_gradients=self._arrive):
+        with super().attempt(dtypes), patch(self._wrapper, process_gradients=self._arrive):
             yield
 
     def before_microbatch(self, *, last: bool) -> None:
@@ -115,7 +109,7 @@ class Zero12(Partitioned):
 
     def _end_backward(self) -> None:
         if not self._last and not self._wrapper.partition_gradients:
-            _separate([param for param, _ in self._order])
+            aliases.separate([param for param, _ in self._order])
         # At ZeRO 1 DeepSpeed may have no hooks, so that nothing has arrived.
         self._reached.update(id(param) for param, _ in self._due if param.grad is not None)
         while self._due:
@@ -123,7 +117,8 @@ class Zero12(Partitioned):
         super()._end_backward()
 
     def _step_and_publish(self) -> None:
-        self._step_wrapper(check_grad_overflow=False, compute_grad_norm=False)
+        with patch(self._wrapper, check_grad_overflow=False, compute_grad_norm=False):
+            self._step_wrapper()
 
     def clear_gradients(self) -> None:
         super().clear_gradients()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,10 +13,11 @@ import torch.distributed as dist
 
 from truestep._comm import c10d
 from truestep._comm.checksums import Order, own_zero_sum_weight
+from truestep._compat import assign, patch, wrap
 from truestep._engines.base import Dtypes, Usage
 from truestep._engines.deepspeed.masters import FlatMaster, slot_in
 from truestep._engines.deepspeed.partitions import Partitioned
-from truestep._engines.deepspeed.zero0 import nothing, shadowed
+from truestep._engines.deepspeed.zero0 import nothing
 
 
 class Zero3(Partitioned):
@@ -63,11 +63,9 @@ class Zero3(Partitioned):
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         self._order, coordinator = Order(), self._gatherer.get_param_coordinator()
-        fetch = functools.partial(self._fetch, coordinator.fetch_sub_module)
-        with super().attempt(dtypes), shadowed(coordinator, fetch_sub_module=fetch), contextlib.ExitStack() as stack:
+        with super().attempt(dtypes), wrap(coordinator, fetch_sub_module=self._fetch), contextlib.ExitStack() as stack:
             if self.has_optimizer:
-                send = functools.partial(self._send, self._wrapper.reduce_ready_partitions_and_remove_grads)
-                stack.enter_context(shadowed(self._wrapper, reduce_ready_partitions_and_remove_grads=send))
+                stack.enter_context(wrap(self._wrapper, reduce_ready_partitions_and_remove_grads=self._send))
             yield
 
     def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
@@ -85,11 +83,13 @@ class Zero3(Partitioned):
         return super().usage()._replace(order_checksum=self._order.checksum)
 
     def _step_and_publish(self) -> None:
-        self._step_wrapper(
+        with patch(
+            self._wrapper,
             check_overflow=nothing,
             _fill_missing_grad_partitions=nothing,
             _get_norm_groups=lambda: [torch.zeros((), device=c10d.CPU)],
-        )
+        ):
+            self._step_wrapper()
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
@@ -116,9 +116,9 @@ class Zero3(Partitioned):
         modules = [module for module in root.modules() if "ds_recompute_parameters" in vars(module)]
         for module in modules:
             module.ds_recompute_parameters.clear()
-            module.ds_grads_remaining = module.applied_pre_backward_ref_cnt = 0
+            assign(module, ds_grads_remaining=0, applied_pre_backward_ref_cnt=0)
         for params in (module._parameters for module in root.modules() if hasattr(module._parameters, "_in_forward")):
-            params._in_forward = False
+            assign(params, _in_forward=False)
         # The stack holds each engine's root once, and then the modules whose forward is under way.
         stack, own = sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK, set(map(id, modules))
         first = next((index for index, module in enumerate(stack) if module is root), -1)

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState, _is_fsdp_flattened
+from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.utils import _free_storage
 
 from truestep._comm import c10d
-from truestep._comm.checksums import Order, own_zero_sum_weight
-from truestep._compat import patch
+from truestep._comm.checksums import Order
+from truestep._compat import assign, patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Engine, Piece, Reduction, Usage, Wrapping
 from truestep._engines.fsdp1.flat import FlatTensor
 from truestep._engines.fsdp1.lost_gradients import LostGradientFixes
@@ -29,12 +30,12 @@ def find(modules: Iterable[nn.Module]) -> list[Engine]:
 
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether this is many of the model's parameters in one."""
-    return bool(getattr(param, "_is_flat_param", False))
+    return isinstance(param, FlatParameter)
 
 
 def is_piece(param: torch.Tensor) -> bool:
     """Whether FSDP1 manages this tensor, which by itself does not say over which ranks."""
-    return getattr(param, "_fsdp_flattened", False) or is_flattened(param)
+    return _is_fsdp_flattened(param) or is_flattened(param)
 
 
 class Fsdp1(Engine):
@@ -42,6 +43,9 @@ class Fsdp1(Engine):
     communicates_in_backward = True
 
     def __init__(self, states: list[Any]) -> None:
+        torch_names.FSDP1_MODULE.require(*states)
+        torch_names.FSDP1_GROUPS.require()
+        torch_names.FSDP1_BUFFERS.require()
         self._states = states
         self._units: list[Unit] = []
         self._reached: set[int] = set()
@@ -53,7 +57,9 @@ class Fsdp1(Engine):
                 by_groups[key] = self._wrapping(state)
             self._units.append(Unit(state, by_groups[key]))
         self._unit_of = {id(param): unit for unit in self._units for param in unit.params}
+        self._originals = frozenset(key for key, unit in self._unit_of.items() if unit.handle._use_orig_params)
         self._fixes = list(map(LostGradientFixes, self._units))
+        self._names_checked = False
         # Before the attempt: each record of the units' order, with its count of backwards and its length.
         self._records: list[tuple[Any, int, int]] = []
 
@@ -89,7 +95,12 @@ class Fsdp1(Engine):
         return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
 
     def check(self, dtypes: Dtypes) -> None:
-        for unit in self._units:
+        if not self._names_checked:
+            self._require_names()
+        for unit, fixes in zip(self._units, self._fixes, strict=True):
+            fixes.check()
+            if unit.flat.grad is not None and unit.state._is_root is not None:  # After a backward of the user's.
+                unit.require_lazy_names()
             if unit.state.cpu_offload.offload_params:
                 raise ValueError(
                     "With CPU offload FSDP1 keeps only the last microbatch's gradient. Use fully_shard with "
@@ -105,12 +116,21 @@ class Fsdp1(Engine):
                     "hold. Remove the hook: Step(reduce_dtype=) compresses the traffic."
                 )
 
+    def _require_names(self) -> None:
+        torch_names.FSDP1_STATE.require(*self._states)
+        torch_names.FSDP1_ORDER.require(*(state._exec_order_data for state in self._states))
+        torch_names.FSDP1_HANDLE.require(*(unit.handle for unit in self._units))
+        torch_names.FSDP1_FLAT.require(*(unit.flat for unit in self._units))
+        torch_names.FSDP1_RUNTIME.require()
+        self._names_checked = True
+
     def set_dtypes(self, dtypes: Dtypes) -> None:
         for unit in self._units:
             unit.set_dtypes(dtypes)
 
     def prepare(self) -> None:
-        records = (state._exec_order_data for state in self._states)
+        # From the first forward on, all states under one root share its record.
+        records = dict.fromkeys(state._exec_order_data for state in self._states)
         self._records = [(record, record._iter, len(record.handles_pre_forward_order)) for record in records]
 
     @contextlib.contextmanager
@@ -120,13 +140,12 @@ class Fsdp1(Engine):
             for state in self._states:
                 stack.enter_context(patch(state, _sync_gradients=True))
             for index, unit in enumerate(self._units):
-                handle, turn = (
-                    unit.handle,
-                    functools.partial(self._order.note, index, own_zero_sum_weight(unit.wrapping.ranks)),
+                turn = functools.partial(self._order.note, index, unit.zero_sum_weight)
+                views = functools.partial(self._use_views, unit, turn)
+                backward = functools.partial(self._start_backward, turn)
+                stack.enter_context(
+                    wrap(unit.handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward)
                 )
-                views = functools.partial(self._use_views, unit, turn, handle._use_unsharded_views)
-                backward = functools.partial(self._start_backward, turn, handle.prepare_gradient_for_backward)
-                stack.enter_context(patch(handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward))
             yield
 
     @contextlib.contextmanager
@@ -148,6 +167,7 @@ class Fsdp1(Engine):
         use_views(as_params=as_params)
         if unit.handle._training_state != HandleTrainingState.FORWARD:
             return
+        unit.require_lazy_names()
         take_turn()
         # FSDP1 gives an unused parameter zeros, on which an optimizer would still apply decay and momentum.
         for param, view in zip(unit.params, unit.flat._tensors, strict=True) if unit.handle._use_orig_params else ():
@@ -158,13 +178,7 @@ class Fsdp1(Engine):
         if grad is not None:
             self._reached.add(param)
 
-    def _check_fixes(self) -> None:
-        for fixes in self._fixes:
-            fixes.check()
-            self._reached |= fixes.reached
-
     def holds_unreduced(self) -> bool:
-        self._check_fixes()
         return any(unit.holds_unreduced() for unit in self._units)
 
     def hold_gradients(self) -> None:
@@ -173,12 +187,13 @@ class Fsdp1(Engine):
         )
 
     def finish(self) -> None:
-        self._check_fixes()
+        for fixes in self._fixes:
+            fixes.check()
         self._idle()
 
     def usage(self) -> Usage:
-        originals = {id(param) for unit in self._units if unit.handle._use_orig_params for param in unit.params}
-        return Usage(originals - self._reached, self._reached, self._order.checksum)
+        reached = self._reached.union(*(fixes.reached for fixes in self._fixes))
+        return Usage(self._originals - reached, reached, self._order.checksum)
 
     def clear_gradients(self) -> None:
         for unit, fixes in zip(self._units, self._fixes, strict=True):
@@ -197,26 +212,24 @@ class Fsdp1(Engine):
         # FSDP1 prefetches in the order of its first forward, of which the ranks may have recorded different parts.
         for record, backwards, length in self._records:
             for handle in record.handles_pre_forward_order[length:]:
-                handle._pre_forward_order_index = None
+                assign(handle, _pre_forward_order_index=None)
             del record.handles_pre_forward_order[length:]
-            record._iter, record.current_order_index = backwards, 0
+            assign(record, _iter=backwards, current_order_index=0)
         self._idle()
 
     def _idle(self) -> None:
         for state in self._states:
-            state.training_state = TrainingState.IDLE
-            state._post_backward_callback_queued = False
+            assign(state, training_state=TrainingState.IDLE, _post_backward_callback_queued=False)
             if state._is_root:
                 state._exec_order_data.handles_post_forward_order.clear()
         for unit in self._units:
             handle, flat = unit.handle, unit.flat
-            handle._training_state = HandleTrainingState.IDLE
-            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
-            handle._post_forward_index = None
+            assign(handle, _training_state=HandleTrainingState.IDLE, _post_forward_index=None)
+            assign(handle, _ran_pre_backward_hook=False, _needs_pre_backward_unshard=False, _prefetched=False)
             if hook := vars(flat).pop("_post_backward_hook_state", None):
                 hook[-1].remove()
             if hasattr(flat, "_local_shard"):  # FSDP1 sets itself up in the first forward.
-                flat._post_backward_called = False
+                assign(flat, _post_backward_called=False)
                 self._reshard(handle)
 
     @staticmethod

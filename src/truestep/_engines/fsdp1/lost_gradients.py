@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from truestep._compat import patch
+from truestep._compat import assign, wrap
 from truestep._engines.fsdp1.unit import Unit
 from truestep._torch import grad_hooks
 
@@ -35,26 +35,24 @@ class LostGradientFixes:
     def watched(self, *, reduced_by_fsdp: bool) -> Iterator[None]:
         self.forget()
         handle = self._handle
-        wrappers: dict[str, Callable[..., object]] = {
-            "prepare_gradient_for_optim": self._end_backward,
-            "_use_unsharded_flat_param": self._gathered,
-            "_writeback_orig_params": self._write_back,
-            "_reset_is_grad_none": self._reduced,
-        }
-        overrides = {name: functools.partial(wrapper, getattr(handle, name)) for name, wrapper in wrappers.items()}
+        wrapped = wrap(
+            handle,
+            prepare_gradient_for_optim=self._end_backward,
+            _use_unsharded_flat_param=self._gathered,
+            _writeback_orig_params=self._write_back,
+            _reset_is_grad_none=self._reduced,
+        )
         whole = handle._use_orig_params and not handle.uses_sharded_strategy
-        direct = [param for param in self._unit.params if whole and param.requires_grad]
-        with (
-            patch(handle, **overrides),
-            grad_hooks.after_accumulating(direct, functools.partial(self._arrived, reduced_by_fsdp)),
-        ):
+        direct = [param for param in self._unit.params if param.requires_grad] if whole else []
+        with wrapped, grad_hooks.after_accumulating(direct, functools.partial(self._arrived, reduced_by_fsdp)):
             yield
 
     def _end_backward(self, prepare: Callable[[], None]) -> None:
         flat = self._flat
         self._dropped |= self._unit.holds_unreduced()
         # A unit whose weights sat out this backward would lose what the earlier ones gave it.
-        flat._post_backward_called |= hasattr(flat, "_saved_grad_shard")
+        if hasattr(flat, "_saved_grad_shard"):
+            assign(flat, _post_backward_called=True)
         prepare()
 
     def _gathered(self, use: Callable[[torch.Tensor], None], gathered: torch.Tensor) -> None:
@@ -66,7 +64,7 @@ class LostGradientFixes:
         flat = self._flat
         if flat._post_backward_called and (hook := vars(flat).pop("_post_backward_hook_state", None)):
             hook[-1].remove()
-        flat._post_backward_called = False  # FSDP1 leaves it set after a backward under no_sync().
+        assign(flat, _post_backward_called=False)  # FSDP1 leaves it set after a backward under no_sync().
 
     def _write_back(self, write_back: Callable[[], bool]) -> bool:
         # In mid-backward FSDP1 takes its own views for gradients that the user assigned, and rounds them. Under

@@ -16,7 +16,8 @@ import torch
 from torch.distributed.algorithms._comm_hooks import LOW_PRECISION_HOOKS
 
 from truestep._comm import wire
-from truestep._compat import patch
+from truestep._comm.checksums import own_zero_sum_weight
+from truestep._compat import patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Piece, Reduction, Wrapping
 from truestep._engines.fsdp1 import wide_views
 
@@ -37,19 +38,32 @@ class Unit:
         self.flat = self.handle.flat_param
         self.params: list[torch.Tensor] = list(self.flat._params) if self.handle._use_orig_params else [self.flat]
         self.positions = {id(param): index for index, param in enumerate(self.params)}
-        self._planned: tuple[Dtypes, Plan | None] | None = None
+        self.zero_sum_weight = own_zero_sum_weight(wrapping.ranks)
+        self._lazy_names_checked = False
+        # The dtypes last asked about, and what they ask of this unit.
+        self._asked: tuple[Dtypes, torch.dtype | None] | None = None
+
+    def require_lazy_names(self) -> None:
+        if not self._lazy_names_checked:
+            torch_names.FSDP1_BUFFERS.require_lazy(self.flat)
+            self._lazy_names_checked = True
 
     def plan(self, dtypes: Dtypes) -> Plan | None:
-        """None where FSDP1's own dtypes serve."""
-        if self._planned is None or self._planned[0] is not dtypes:
-            asked = dtypes.of_unit([param for param in self.params if param.requires_grad], self.state.module)
-            kept, computed = asked or self.flat.dtype, self.handle._fwd_bwd_param_dtype
-            sent = dtypes.wire or torch.promote_types(kept, self.state.mixed_precision.reduce_dtype or kept)
-            differs = asked is not None and {self.flat.dtype, computed, self.handle._reduce_dtype} != {asked}
-            wider = asked and torch.promote_types(asked, computed)
-            plan = Plan(self.state.process_group, kept, sent, None if wider == computed else wider)
-            self._planned = dtypes, plan if differs or dtypes.wire else None
-        return self._planned[1]
+        """None where FSDP1's own dtypes serve. Those are read each time, as its first forward may change them."""
+        if dtypes.are_default:
+            return None
+        if self._asked is None or self._asked[0] is not dtypes:
+            torch_names.FSDP1_STATE_DTYPES.require(self.state)
+            torch_names.FSDP1_HANDLE_DTYPES.require(self.handle)
+            self._asked = dtypes, dtypes.of_unit([p for p in self.params if p.requires_grad], self.state.module)
+        # Between a forward and its backward, the flat tensor may be the gathered one, in the dtype to compute in.
+        asked, own = self._asked[1], getattr(self.flat, "_local_shard", self.flat).dtype
+        kept, computed = asked or own, self.handle._fwd_bwd_param_dtype
+        if dtypes.wire is None and (asked is None or {own, computed, self.handle._reduce_dtype} == {asked}):
+            return None
+        sent = dtypes.wire or torch.promote_types(kept, self.state.mixed_precision.reduce_dtype or kept)
+        wider = asked and torch.promote_types(asked, computed)
+        return Plan(self.state.process_group, kept, sent, None if wider == computed else wider)
 
     def set_dtypes(self, dtypes: Dtypes) -> None:
         """This lasts, as another Step may rely on it. Without a plan, FSDP1 casts a wider gradient as it does any."""
@@ -83,20 +97,15 @@ class Unit:
         if (plan := self.plan(dtypes)) is None:
             yield
             return
-        handle = self.handle
-        overrides = {
-            "prepare_gradient_for_backward": functools.partial(
-                self._prepare, plan, handle.prepare_gradient_for_backward
-            )
-        }
-        for name in ("_use_sharded_grad_views", "_use_unsharded_grad_views") if handle._use_orig_params else ():
-            overrides[name] = functools.partial(self._use_grad_views, plan, getattr(handle, name))
+        wrappers = {"prepare_gradient_for_backward": functools.partial(self._prepare, plan)}
+        if self.handle._use_orig_params:
+            views = functools.partial(self._use_grad_views, plan)
+            wrappers |= {"_use_sharded_grad_views": views, "_use_unsharded_grad_views": views}
         self.set_dtypes(dtypes)
         hooks: list[Any] = LOW_PRECISION_HOOKS
         if _reduce not in hooks:
             hooks.append(_reduce)
-        hook = patch(self.state, _comm_hook=_reduce, _comm_hook_state=plan)
-        with hook, patch(handle, **overrides):
+        with patch(self.state, _comm_hook=_reduce, _comm_hook_state=plan), wrap(self.handle, **wrappers):
             yield
 
     def _prepare(self, plan: Plan, prepare: Callable[[], None]) -> None:
@@ -129,10 +138,5 @@ def _reduce(plan: Plan, grad: torch.Tensor, shard: torch.Tensor | None = None) -
     if shard is None:
         grad.data = grad.to(kept)
         return
-    if wire.is_narrower(sent, kept):
-        received, _ = wire.scatter(grad, sent, group, async_op=False)
-        total = wire.add_up(received, group.size(), torch.empty_like(shard, dtype=kept))
-    else:
-        total = torch.empty_like(shard, dtype=sent)
-        wire.reduce_scatter(grad.to(sent), total, group)
-    shard.data = total.div_(group.size()).to(kept)
+    total = torch.empty_like(shard, dtype=kept if wire.is_narrower(sent, kept) else sent)
+    shard.data = wire.reduce_scatter(grad, sent, total, group).div_(group.size()).to(kept)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
+from truestep._compat import assign
+
 Cut = Callable[..., Iterable[torch.Tensor]]
 
 
@@ -54,5 +56,5 @@ class WideViews:
 def widen(handle: Any, dtype: torch.dtype) -> None:
     """From the next forward on, to `dtype` at least."""
     if not isinstance(handle._get_unflat_views, WideViews):
-        handle._get_unflat_views = WideViews(handle, dtype)
+        assign(handle, _get_unflat_views=WideViews(handle, dtype))
     handle._get_unflat_views.dtype = torch.promote_types(handle._get_unflat_views.dtype, dtype)

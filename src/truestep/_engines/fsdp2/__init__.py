@@ -13,7 +13,7 @@ from torch.distributed._composable_state import _get_module_state, _module_state
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from truestep._comm.checksums import Order
-from truestep._compat import patch
+from truestep._compat import assign, patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 from truestep._engines.fsdp2.reset import reset_group, reset_state
 from truestep._engines.fsdp2.unit import Unit
@@ -29,7 +29,12 @@ def reset_others(known: Iterable[nn.Module]) -> None:
     """Reset FSDP modules that the step was not told of. One that loss_fn ran may hold a stand-in's zeros as weights."""
     listed = {id(state) for state in _states(known)}
     states = [state for state in _states(list(_module_state_mapping)) if id(state) not in listed]
-    Fsdp2(states).reset()
+    others = Fsdp2(states)
+    others.require_names()
+    for unit in others._units:
+        if unit.group._post_forward_indices:  # Its forward has ended, and no backward has.
+            unit.require_lazy_names()
+    others.reset()
 
 
 def _states(modules: Iterable[nn.Module]) -> list[Any]:
@@ -47,11 +52,24 @@ class Fsdp2(Engine):
     communicates_in_backward = True
 
     def __init__(self, states: list[Any], root: nn.Module | None = None) -> None:
+        torch_names.FSDP2_GROUPS.require(*states)
         self._states, self._root = states, root
         groups = [group for state in states for group in _param_groups(state)]
+        torch_names.FSDP2_MESH.require(*groups)
         self._units = [Unit(group, index) for index, group in enumerate(groups)]
         self._unit_of = {id(param.sharded_param): unit for unit in self._units for param in unit.group.fsdp_params}
         self._order = Order()
+        self._names_checked = False
+
+    def require_names(self) -> None:
+        if self._states and not self._names_checked:
+            groups = [unit.group for unit in self._units]
+            torch_names.FSDP2_STATE.require(*self._states)
+            torch_names.FSDP2_STATE_CONTEXT.require(*(state._state_ctx for state in self._states))
+            torch_names.FSDP2_COMM_CONTEXT.require()
+            torch_names.FSDP2_GROUP.require(*groups)
+            torch_names.FSDP2_PARAM.require(*(param for group in groups for param in group.fsdp_params))
+            self._names_checked = True
 
     def parameters(self) -> dict[int, Wrapping]:
         by_mesh: dict[int, Wrapping] = {}
@@ -68,7 +86,9 @@ class Fsdp2(Engine):
         return any(torch.float16 in (policy.param_dtype, policy.reduce_dtype) for policy in policies)
 
     def check(self, dtypes: Dtypes) -> None:
+        self.require_names()
         for unit in self._units:
+            unit.check_names(dtypes)
             if unit.group._all_reduce_hook is not None:
                 raise ValueError(
                     "Step cannot tell what FSDP's all-reduce hook does to the gradients. Remove the hook, and give "
@@ -95,15 +115,17 @@ class Fsdp2(Engine):
                     all_reduce_grads=True,
                     reshard_after_backward=unit.group.reshard_after_backward,
                     gradient_divide_factor=None,
-                    pre_forward=functools.partial(self._pre_forward, unit, unit.group.pre_forward),
                 )
                 stack.enter_context(settings)
+                stack.enter_context(wrap(unit.group, pre_forward=functools.partial(self._pre_forward, unit)))
                 stack.enter_context(unit.keeping(dtypes, functools.partial(self._reduce, unit)))
             yield
 
     def _pre_forward(self, unit: Unit, pre_forward: Callable[..., Any], *args: Any) -> Any:
         self._order.note(unit.index, unit.zero_sum_weight)
-        return pre_forward(*args)
+        inputs = pre_forward(*args)
+        unit.require_lazy_names()
+        return inputs
 
     def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
         # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
@@ -117,17 +139,17 @@ class Fsdp2(Engine):
     @contextlib.contextmanager
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for unit in self._units if dtypes.grads or dtypes.wire or dtypes.asked else ():
+            for unit in () if dtypes.are_default else self._units:
                 stack.enter_context(unit.keeping(dtypes, lambda reduce: reduce()))
             yield
 
     def before_microbatch(self, *, last: bool) -> None:
         for unit in self._units:
-            unit.group.all_reduce_grads = last
+            assign(unit.group, all_reduce_grads=last)
 
     def hold_gradients(self) -> None:
         for unit in self._units:
-            unit.group.reduce_grads = unit.group.reshard_after_backward = False
+            assign(unit.group, reduce_grads=False, reshard_after_backward=False)
 
     @contextlib.contextmanager
     def resuming_backward(self, module: nn.Module) -> Iterator[None]:
@@ -143,7 +165,8 @@ class Fsdp2(Engine):
         # A unit that the last microbatch did not run still holds what the earlier ones gave it.
         late = [unit for unit in self._units if unit.owes_reduction or unit.group._partial_reduce_output is not None]
         for unit in reversed(late):
-            unit.owes_reduction = unit.group.reduce_grads = unit.group.all_reduce_grads = True
+            unit.owes_reduction = True
+            assign(unit.group, reduce_grads=True, all_reduce_grads=True)
             unit.group.post_backward()
         # This also waits for the reductions, and forgets forwards that no backward followed.
         for state in self._states:

@@ -10,15 +10,17 @@ from typing import Any
 
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
+from truestep._compat import assign
+
 
 def reset_state(state: Any) -> None:
     _join_streams(state._comm_ctx)
     state._modules_to_run_forward.clear()
-    state._training_state = TrainingState.IDLE
-    state._state_ctx.iter_forward_root = None
-    state._state_ctx.post_backward_final_callback_queued = False
+    assign(state, _training_state=TrainingState.IDLE)
+    assign(state._state_ctx, iter_forward_root=None, post_backward_final_callback_queued=False)
+    # It is empty until the first forward, and its names differ among versions of torch.
     comms = vars(state._comm_ctx)
-    comms.update({name: None for name in ("all_gather_state", "reduce_scatter_state") if name in comms})
+    assign(state._comm_ctx, **{name: None for name in ("all_gather_state", "reduce_scatter_state") if name in comms})
     for name in ("post_forward_order", "reduce_scatter_states", "_last_post_reduce_events"):
         comms.get(name, []).clear()
 
@@ -38,10 +40,9 @@ def _join_streams(context: Any) -> None:
 
 
 def reset_group(group: Any) -> None:
-    group._all_gather_result = group._post_reduce_event = None
-    group._all_reduce_state = group._reshard_after_forward_event = None
+    assign(group, _all_gather_result=None, _post_reduce_event=None, _all_reduce_state=None)
+    assign(group, _reshard_after_forward_event=None, _training_state=TrainingState.IDLE)
     group._post_forward_indices.clear()
-    group._training_state = TrainingState.IDLE
     # The failure may have come between two parameters of the unit, or before the unit noted its new state.
     for param in group.fsdp_params:
         if param.all_gather_outputs:

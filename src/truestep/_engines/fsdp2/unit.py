@@ -13,7 +13,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, Train
 
 from truestep._comm import c10d, wire
 from truestep._comm.checksums import own_zero_sum_weight
-from truestep._compat import patch
+from truestep._compat import assign, patch, torch_names
 from truestep._engines.base import Dtypes, Reduction
 from truestep._torch import dtensor
 
@@ -26,8 +26,7 @@ class _NarrowReduceScatter(DefaultReduceScatter):
     def __call__(  # type: ignore[override]
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
-        received, _ = wire.scatter(input_tensor, self._dtype, group, async_op=False)
-        wire.add_up(received, group.size(), output_tensor).div_(self._divisor)
+        wire.reduce_scatter(input_tensor, self._dtype, output_tensor, group).div_(self._divisor)
 
 
 class Unit:
@@ -41,6 +40,28 @@ class Unit:
         self.owes_reduction = False
         self.used: set[int] = set()
         self.filled: set[int] = set()
+        self._lazy_names_checked = self._dtype_names_checked = False
+        # The dtypes last asked about, and what they ask of this unit.
+        self._asked: tuple[Dtypes, torch.dtype | None] | None = None
+
+    def check_names(self, dtypes: Dtypes) -> None:
+        if not (self._dtype_names_checked or dtypes.are_default):
+            torch_names.FSDP2_GROUP_DTYPES.require(self.group)
+            self._dtype_names_checked = True
+        # In the user's own loop, a gradient for a weight that was gathered shows that the unit has run.
+        if not self._lazy_names_checked and any(
+            param.all_gather_outputs and param.sharded_param.grad is not None for param in self.group.fsdp_params
+        ):
+            self.require_lazy_names()
+
+    def require_lazy_names(self) -> None:
+        """After a forward. Until then a missing name is taken for one that FSDP has yet to set."""
+        if not self._lazy_names_checked:
+            torch_names.FSDP2_PARAM.require_lazy(*self.group.fsdp_params)
+            torch_names.FSDP2_COMM_CONTEXT.require_lazy(self.group.comm_ctx)
+            if self._dtype_names_checked:
+                torch_names.FSDP2_GROUP_DTYPES.require_lazy(self.group)
+            self._lazy_names_checked = True
 
     def trainable(self) -> list[Any]:
         return [param for param in self.group.fsdp_params if param.sharded_param.requires_grad]
@@ -49,11 +70,14 @@ class Unit:
         """The dtype asked for in place of the one that FSDP would use, if any."""
         if not dtypes.grads and dtypes.asked is None:
             return None
-        return dtypes.of_unit([param.sharded_param for param in self.trainable()], self.group.modules[0])
+        if self._asked is None or self._asked[0] is not dtypes:
+            params = [param.sharded_param for param in self.trainable()]
+            self._asked = dtypes, dtypes.of_unit(params, self.group.modules[0])
+        return self._asked[1]
 
     def narrows(self, dtypes: Dtypes) -> bool:
         """Whether the wire is narrower than the gradients, which FSDP would then also sum in."""
-        trainable = self.trainable()
+        trainable = [] if dtypes.wire is None else self.trainable()
         return bool(trainable) and wire.is_narrower(
             dtypes.wire, self.grad_dtype(dtypes) or trainable[0].sharded_param.dtype
         )
@@ -65,7 +89,7 @@ class Unit:
 
     def reduction(self, dtypes: Dtypes, driven: bool) -> Reduction:
         ranks = self.ranks
-        if dtypes.wire is not None and self.narrows(dtypes):
+        if self.narrows(dtypes):
             ranks = tuple(sorted(c10d.ranks_of(self.without_replicas.shard_process_group)))
         factor = None if driven else self.group.gradient_divide_factor
         return Reduction(ranks, factor or len(ranks), chosen=factor is not None)
@@ -149,7 +173,7 @@ class Unit:
         if partial is not None and wire.is_narrower(partial.dtype, dtype := self._kept_dtype()):
             # HSDP would add up the microbatches in the wire's dtype.
             with group.device_handle.stream(group.comm_ctx.reduce_scatter_stream):
-                group._partial_reduce_output = partial.to(dtype)
+                assign(group, _partial_reduce_output=partial.to(dtype))
 
     def accumulate_unsharded(self) -> None:
         # Left to itself, FSDP would add up a pipeline's microbatches in the dtype that it computes in.
@@ -161,7 +185,8 @@ class Unit:
                 param.accumulate_unsharded_grad_if_needed()
             else:
                 dtype = torch.promote_types(self._kept_dtype(), param.reduce_dtype or unsharded.grad.dtype)
-                param.unsharded_accumulated_grad, unsharded.grad = unsharded.grad.to(dtype), None
+                assign(param, unsharded_accumulated_grad=unsharded.grad.to(dtype))
+                unsharded.grad = None
 
     def _kept_dtype(self) -> torch.dtype:
         sharded = self.trainable()[0].sharded_param
@@ -169,26 +194,31 @@ class Unit:
         return dtype
 
     def _fill_missing_gradients(self) -> None:
+        missing, dtype = [], None
         for param in self.trainable():
-            unsharded = getattr(param, "_unsharded_param", None)
-            if unsharded is None:
+            if (unsharded := getattr(param, "_unsharded_param", None)) is None:
                 continue
-            if unsharded.grad is not None or param.unsharded_accumulated_grad is not None:
-                self.used.add(id(param.sharded_param))
+            if (accumulated := param.unsharded_accumulated_grad) is not None:
+                # Without a reduction after each backward, FSDP keeps the others' gradients in the reduce dtype.
+                dtype = dtype or accumulated.dtype
+            elif unsharded.grad is None:
+                missing.append(param)
                 continue
+            self.used.add(id(param.sharded_param))
+        for param in missing:
             self.filled.add(id(param.sharded_param))
-            # Without a reduction after each backward, FSDP keeps the others' gradients in the reduce dtype.
-            accumulated = [p.unsharded_accumulated_grad for p in self.trainable()]
-            dtype = next((grad.dtype for grad in accumulated if grad is not None), unsharded.grad_dtype)
+            unsharded = param._unsharded_param
+            dtype = dtype or unsharded.grad_dtype
             values = torch.zeros_like(dtensor.local(unsharded), dtype=dtype)
-            param.unsharded_accumulated_grad = dtensor.like(unsharded, values)
+            assign(param, unsharded_accumulated_grad=dtensor.like(unsharded, values))
 
     def clear_gradients(self) -> None:
-        self.group._partial_reduce_output = None
+        assign(self.group, _partial_reduce_output=None)
         for param in self.group.fsdp_params:
-            param.unsharded_accumulated_grad = None
-            if hasattr(param, "_unsharded_param"):
-                param._unsharded_param.grad = None
+            if param.unsharded_accumulated_grad is not None:
+                assign(param, unsharded_accumulated_grad=None)
+            if (unsharded := getattr(param, "_unsharded_param", None)) is not None:
+                unsharded.grad = None
 
     def reshard(self) -> None:
         if not self.group.is_sharded:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from truestep._comm import c10d
 from truestep._comm.c10d import Group
+from truestep._compat import assign, torch_names
 from truestep._engines.pipeline.stage import Job, Stage
 
 
@@ -101,8 +102,17 @@ class Pipeline:
     def _build(self, count: int) -> Any:
         # The stages compute the loss themselves, and learn their shapes as they go.
         stages = self._stages[0] if self._single else self._stages
-        schedule = self._kind(stages, count, loss_fn=lambda *_: None, scale_grads=False)
-        schedule._initialize_stage = schedule._initialize_stages = lambda *_, **__: None
+        return self._kind(stages, count, loss_fn=lambda *_: None, scale_grads=False)
+
+    def _runnable(self, count: int) -> Any:
+        """Called inside an attempt, so that an error reaches every rank."""
+        schedule = self._build(count)
+        if self._single:
+            torch_names.SINGLE_SCHEDULE.require(schedule)
+            assign(schedule, _initialize_stage=lambda *_, **__: None)
+        else:
+            torch_names.MULTI_SCHEDULE.require(schedule)
+            assign(schedule, _initialize_stages=lambda *_, **__: None)
         return schedule
 
     def _prepare(self, devices: Sequence[torch.device]) -> None:
@@ -126,7 +136,7 @@ class Pipeline:
     def _run(self, job: Job) -> None:
         count = len(job.inputs)
         # Taken out, so that a schedule that an exception interrupts is not used again.
-        schedule = self._schedules.pop(count, None) or self._build(count)
+        schedule = self._schedules.pop(count, None) or self._runnable(count)
         try:
             for stage in self._stages:
                 stage.job = job

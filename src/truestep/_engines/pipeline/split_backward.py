@@ -16,6 +16,9 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
+
+from truestep._compat import torch_names
 
 # These run a whole region's backward at once, and not a second time.
 _INDIVISIBLE = ("CheckpointFunctionBackward", "CompiledFunctionBackward")
@@ -27,6 +30,7 @@ def to_inputs(
     """Fill the inputs' `.grad`, and return the function that does the rest of the backward."""
     if not inputs:
         return lambda: torch.autograd.backward(outputs, grads)
+    _require_names()
     forks = _forks([get_gradient_edge(t).node for t in outputs], {get_gradient_edge(t).node for t in inputs})
     if not forks:
         torch.autograd.backward(outputs, grads)
@@ -38,6 +42,21 @@ def to_inputs(
         torch.autograd.backward(outputs, grads, inputs=inputs, retain_graph=True)
     # The outputs own the nodes of custom Functions, which must outlive the first half.
     return lambda: _to_weights(forks, arrived, outputs)
+
+
+@functools.cache
+def _require_names() -> None:
+    """Read a small graph whose parts are known."""
+    with torch.enable_grad():
+        leaf = torch.ones((), device="cpu", requires_grad=True)
+        node = checkpoint(torch.sin, leaf, use_reentrant=False, preserve_rng_state=False).grad_fn
+    torch_names.LEAF_NODE.require(*_children(node))
+    torch_names.SAVING_NODE.require(node)
+    torch_names.SAVED_TENSOR.require(node._raw_saved_self)
+    for owner in torch_names.INDIVISIBLE_FUNCTIONS:
+        owner.require()
+    if not _is_recomputed(node):
+        raise torch_names.TORCH.refusal(f"whose checkpoints have no unpack_hook from {checkpoint.__module__}")
 
 
 def _to_weights(
@@ -86,7 +105,7 @@ def _is_recomputed(node: Any) -> bool:
     found = (getattr(node, name) for name in _saved_names(node.__class__))
     saved = (each for item in found for each in (item if isinstance(item, tuple) else (item,)))
     hooks = (getattr(each, "unpack_hook", None) for each in saved)
-    return any(getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)
+    return any(getattr(hook, "__module__", None) == checkpoint.__module__ for hook in hooks)
 
 
 @functools.cache

@@ -13,6 +13,26 @@ import torch
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
+class OwnClock:
+    """A clock that stands still during the functions given to `without`, such as the forward and the backward."""
+
+    def __init__(self, clock):
+        self._now, self._spent = CLOCKS[clock], 0.0
+
+    def __call__(self):
+        return self._now() - self._spent
+
+    def without(self, function):
+        def untimed(*args, **kwargs):
+            start = self._now()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._spent += self._now() - start
+
+        return untimed
+
+
 def add_clock(parser):
     parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits one thread on a busy machine")
 

@@ -11,7 +11,7 @@ import types
 from datetime import timedelta
 
 import torch
-from _timing import CLOCKS, add_clock, hardware, ms, print_table, race, size
+from _timing import CLOCKS, OwnClock, add_clock, hardware, ms, print_table, race, size
 from scale_ranks import Store, fake_world
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -47,26 +47,6 @@ def build(layout, ranks):
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     return model
-
-
-class EngineClock:
-    """Takes the time of the forward and backward, which are the engine's and the fake backend's, off a clock."""
-
-    def __init__(self, clock):
-        self._now, self._spent = CLOCKS[clock], 0.0
-
-    def __call__(self):
-        return self._now() - self._spent
-
-    def without(self, function):
-        def untimed(*args, **kwargs):
-            start = self._now()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._spent += self._now() - start
-
-        return untimed
 
 
 def measure(layout, ranks, options):
@@ -136,7 +116,7 @@ def main():
     add_clock(parser)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    CLOCKS["own"] = options.engine = EngineClock(options.clock)
+    CLOCKS["own"] = options.engine = OwnClock(options.clock)
     torch.Tensor.backward = options.engine.without(torch.Tensor.backward)
     print(hardware(clock=options.clock))
     rows, recoveries = [], []

@@ -3,16 +3,17 @@
 import argparse
 import copy
 import functools
+from unittest import mock
 
 import torch
-from _timing import add_clock, hardware, ms, print_table, race
+from _timing import CLOCKS, OwnClock, add_clock, hardware, ms, print_table, race
 from clip_cases import SHAPES, Case
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import truestep
 
-PARTS = ("optimizer", "model", "overhead")
+PARTS = ("optimizer", "model", "overhead", "host")
 
 
 def main():
@@ -37,6 +38,12 @@ def main():
     if "overhead" in options.only:
         rows = [tiny_model(layers, options) for layers in (1, 50, 500)]
         print_table("A whole step of 2 microbatches with next to no arithmetic, ms", header, rows)
+    if "host" in options.only:
+        fixed = host_time(1, options)
+        times = {2 * layers: host_time(layers, options) for layers in (100, 500, 2500)}
+        rows = [[f"{count:,}", ms(time), f"{(time - fixed) / count * 1e6:.1f}"] for count, time in times.items()]
+        header = ["parameters", "ms", "µs for each further parameter"]
+        print_table("What a Step adds to a loop that neither takes a norm nor clips", header, [[2, ms(fixed), ""], *rows])
 
 
 def with_fused_adamw(name, options):
@@ -85,6 +92,29 @@ def tiny_model(layers, options):
     batch = torch.randn(4, 4, generator=torch.Generator().manual_seed(0)).to(options.device)
     name = f"{2 * layers:,} parameters"
     return compare(name, model, lambda model, rows: model(rows)[:, 0].sum(), batch, 1, 5 * options.rounds, options)
+
+
+def host_time(layers, options):
+    """The forwards, backwards and optimizer are off the clock, as their noise would drown the rest."""
+    model = nn.Sequential(*(nn.LayerNorm(4) for _ in range(layers))).to(options.device)
+    optimizer, batch = torch.optim.AdamW(model.parameters(), fused=True), torch.randn(4, 4, device=options.device)
+    clock = CLOCKS["own"] = OwnClock(options.clock)
+    forward = clock.without(lambda rows: model(rows)[:, 0].sum())
+
+    def by_hand():
+        for rows in batch.split(2):
+            forward(rows).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with (
+        truestep.Step(model, optimizer, microbatch=2, clip=1.0) as step,
+        mock.patch.object(torch.Tensor, "backward", clock.without(torch.Tensor.backward)),
+        mock.patch.object(torch.optim.AdamW, "step", clock.without(torch.optim.AdamW.step)),
+    ):
+        rivals = {"hand": by_hand, "Step": lambda: step(lambda rows: truestep.Mean(forward(rows), 2), batch)}
+        hand, ours = race(rivals, 5 * options.rounds, "own").values()
+    return ours - hand
 
 
 def compare(name, model, summed_loss, batch, count_per_row, rounds, options):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Mapping
 
 import torch
@@ -22,6 +23,7 @@ from truestep._torch import dtensor
 
 # What `StepPlan.propose` puts to the other ranks.
 PROPOSED = ("changed", "in_fp16", "reduces_late", "highest_state", "lowest_state")
+_WATCHED = (id, *map(operator.attrgetter, ("dtype", "grad_dtype", "device")), operator.methodcaller("stride"))
 
 
 class StepPlan:
@@ -64,10 +66,10 @@ class StepPlan:
             self._check_engines(self.trained.dtypes)
 
     def _look(self) -> object:
-        listed = [list(map(id, params)) for params in self.updater.parameters()]
-        return listed, [
-            (p.dtype, p.grad_dtype, p.device, p.stride()) if p.requires_grad else p.device for p in self.params
-        ]
+        """By column: a tuple for each parameter would keep the garbage collector busy."""
+        thawed = [param for param in self.params if param.requires_grad]
+        columns = [list(map(read, thawed)) for read in _WATCHED]
+        return columns, [list(map(id, params)) for params in self.updater.parameters()]
 
     def _check_engines(self, dtypes: Dtypes) -> None:
         for engine in self.engines:

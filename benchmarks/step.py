@@ -43,7 +43,9 @@ def main():
         times = {2 * layers: host_time(layers, options) for layers in (100, 500, 2500)}
         rows = [[f"{count:,}", ms(time), f"{(time - fixed) / count * 1e6:.1f}"] for count, time in times.items()]
         header = ["parameters", "ms", "µs for each further parameter"]
-        print_table("What a Step adds to a loop that neither takes a norm nor clips", header, [[2, ms(fixed), ""], *rows])
+        print_table(
+            "What a Step adds to a loop that neither takes a norm nor clips", header, [[2, ms(fixed), ""], *rows]
+        )
 
 
 def with_fused_adamw(name, options):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -23,7 +23,11 @@ from truestep._torch import dtensor
 
 # What `StepPlan.propose` puts to the other ranks.
 PROPOSED = ("changed", "in_fp16", "reduces_late", "highest_state", "lowest_state")
-_WATCHED = (id, *map(operator.attrgetter, ("dtype", "grad_dtype", "device")), operator.methodcaller("stride"))
+_WATCHED: Sequence[Callable[[torch.Tensor], object]] = (
+    id,
+    *map(operator.attrgetter, ("dtype", "grad_dtype", "device")),
+    operator.methodcaller("stride"),
+)
 
 
 class StepPlan:

@@ -49,11 +49,6 @@ def test_chunks_of_any_strides(dims, size):
     assert_chunked(torch.arange(200.0).as_strided([size for size, _ in dims], [stride for _, stride in dims]), size)
 
 
-def test_bad_arguments():
-    with pytest.raises(ValueError, match="at least 1"):
-        next(chunks(torch.ones(3), 0))
-
-
 @pytest.mark.parametrize(
     "operation",
     [

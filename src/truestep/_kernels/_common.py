@@ -27,7 +27,7 @@ class Pinned(list[Tensor]):
     While it is in use, neither the list nor any tensor's memory, shape or dtype may be replaced.
     """
 
-    # The CPU kernel's table and the GPU kernels' groups, once they have been made.
+    # Once they have been made: a kernel's table of pointers, and the lists that each go to one GPU kernel.
     description: Any = None
     groups: Any = None
 

@@ -44,11 +44,10 @@ def norms(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tensor:
 
 def scale_(tensors: Sequence[Tensor], factor: float | Sequence[float] | Tensor) -> None:
     """Multiply in place by one factor, or by one for each tensor. A factor on an accelerator is not read."""
-    if isinstance(factor, Tensor):
-        if factor.shape not in ((), (len(tensors),)):
-            raise ValueError(f"expected one factor or {len(tensors)}, got shape {tuple(factor.shape)}")
-        if not factor.is_cpu:
-            return _scale_unread_(pinned(tensors), factor.detach().double().expand(len(tensors)))
+    if isinstance(factor, Tensor) and factor.shape not in ((), (len(tensors),)):
+        raise ValueError(f"expected one factor or {len(tensors)}, got shape {tuple(factor.shape)}")
+    if isinstance(factor, Tensor) and not factor.is_cpu:
+        return _scale_unread_(pinned(tensors), factor.detach().double().expand(len(tensors)))
     known = factor.tolist() if isinstance(factor, Tensor) else factor
     if not isinstance(known, Sequence):
         if known != 1:
@@ -98,6 +97,7 @@ def _scale_known_(tensors: Pinned, factor: float | Sequence[float]) -> None:
     launches, left = _gpu.assign(tensors, left, None)
     for gpu, indices, group in launches:
         gpu.scale_(group, upload([factors[index] for index in indices], torch.float64, group[0].device))
+    # Not `_foreach_mul_`, whose 16-bit results on the CPU differ from those of `mul_` and of the kernels.
     for index in left:
         _plain.scale_(tensors[index], factors[index])
 

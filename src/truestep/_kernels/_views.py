@@ -6,16 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-CHUNK = 1 << 16
 
-
-def chunks(tensor: Tensor, size: int = CHUNK) -> Iterator[Tensor]:
+def chunks(tensor: Tensor, size: int = 1 << 16) -> Iterator[Tensor]:
     """Yield a dense tensor as real 1-D pieces of at most `size` elements, in row-major order.
 
     A complex element gives its real part and then its imaginary part. A piece may share memory with the tensor.
     """
-    if size < 1:
-        raise ValueError(f"size must be at least 1, got {size}")
     for block in blocks(_readable(tensor.detach()), max(1, size // 2) if tensor.is_complex() else size):
         piece = block.resolve_conj().resolve_neg()
         if piece.is_complex():
@@ -86,12 +82,8 @@ def is_addressable(tensor: Tensor) -> bool:
     """Tell whether the elements fill the memory from `data_ptr()` on, so that a kernel may take the pointer."""
     if not is_ordinary(tensor) or not (tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()):
         return False
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:
-        return False
     # A view of a tensor without memory reports its offset as its address.
-    size = tensor.element_size()
+    address, size = tensor.data_ptr(), tensor.element_size()
     return address != 0 and address % size == 0 and address != tensor.storage_offset() * size
 
 

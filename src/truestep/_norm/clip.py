@@ -9,7 +9,7 @@ import torch
 
 from truestep import _kernels
 from truestep._layout.layout import Layout
-from truestep._norm.measure import local_grads, norm_and_grads, present
+from truestep._norm.measure import local_gradients, norm_and_grads
 from truestep._norm.scope import Parameters, Scope
 from truestep._torch import aliases
 
@@ -78,7 +78,7 @@ def clip_grad_norm_(
         factor = torch.where(norm.isfinite(), (limit / (norm + EPSILON)).clamp(max=1), 1)
     if not _kernels.surely_apart(grads) and aliases.start_together(grads):
         aliases.separate(scope.params)
-        grads = present(local_grads(scope.params))
+        grads = local_gradients(scope.params).tensors
     _kernels.scale_(grads, factor)
     return _result(norm, scope, has_float64)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -83,12 +82,8 @@ class Gradients:
         # Of the order that the policy asked for.
         self.ordered_norm = sums.norm * unscale
 
-    def norms(self) -> Mapping[str, float]:
+    def norms(self) -> dict[str, float]:
         """The L2 norm of each weight that has a gradient."""
-        return self._norms
-
-    @functools.cached_property
-    def _norms(self) -> dict[str, float]:
         return self._sums.norms(self._unscale)
 
     def multiply(self, factor: float) -> None:
@@ -100,7 +95,7 @@ class Gradients:
         names, placements, local = self._layout._global.names, self._layout._global.placements, self._local
         own = zip(local.indices, local.factors, strict=True)
         local.factors = [factor * factors.get(names[placements[index].weight], 1.0) for index, factor in own]
-        self.clipped_norm = math.hypot(*[norm * factors.get(name, 1.0) for name, norm in self._norms.items()])
+        self.clipped_norm = math.hypot(*[norm * factors.get(name, 1.0) for name, norm in self.norms().items()])
 
     @torch.no_grad()
     def clamp(self, limit: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,15 +21,14 @@ _TOPIC = "taking the gradient norm"
 _PATIENT_CALLS = 8
 
 
-def local_grads(params: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+def local_gradients(params: Sequence[torch.Tensor], indices: tuple[int, ...] = ()) -> LocalGradients:
+    """Of the parameters that have one. `indices` are those of `params`, if there is a layout."""
     plain = torch.Tensor
-    return [
-        grad if (grad := param.grad) is None or type(grad) is plain else dtensor.local_grad(param) for param in params
-    ]
-
-
-def present(grads: list[torch.Tensor | None]) -> _kernels.Pinned:
-    return _kernels.Pinned([grad for grad in grads if grad is not None])
+    found = [grad if (grad := p.grad) is None or type(grad) is plain else dtensor.local_grad(p) for p in params]
+    grads = _kernels.Pinned([grad for grad in found if grad is not None])
+    if len(grads) < len(found):
+        indices = tuple(itertools.compress(indices, (grad is not None for grad in found)))
+    return LocalGradients(indices, grads, [1.0] * len(grads))
 
 
 def sums_on_host(scope: Scope, options: NormOptions, topic: str) -> tuple[Sums, list[torch.Tensor]]:
@@ -41,14 +41,10 @@ def sums_on_host(scope: Scope, options: NormOptions, topic: str) -> tuple[Sums, 
     except Exception as caught:
         scope.error = scope.error or caught
     copies, indices = scope.agree(topic)
-    found, reached = LocalGradients(), []
-    for index, param in zip(indices, scope.params, strict=True):
-        grad, factor = kept.get(id(param)) or (dtensor.local_grad(param), 1.0)
-        if grad is not None:
-            reached.append(index)
-            found.tensors.append(grad)
-            found.factors.append(factor)
-    found.indices = found.reached = tuple(reached)
+    pairs = [kept.get(id(param)) or (dtensor.local_grad(param), 1.0) for param in scope.params]
+    held = [(index, grad, factor) for index, (grad, factor) in zip(indices, pairs, strict=True) if grad is not None]
+    indices = tuple(index for index, _, _ in held)
+    found = LocalGradients(indices, [grad for _, grad, _ in held], [factor for _, _, factor in held], indices)
     sums = Sums(copies.add_up(local_sums(copies, found, options)).cpu(), copies, options)
     if copies.in_doubt(sums.total, sums.drift, sums.unchecked):
         copies.check_gradients(found.indices, found.tensors, scope.advice())
@@ -66,7 +62,7 @@ def norm_and_grads(scope: Scope) -> tuple[torch.Tensor, list[torch.Tensor], bool
         return torch.tensor(sums.norm, dtype=torch.float64, device=CPU), list(distinct.values()), False
     if scope.is_alone():
         scope.raise_error()
-        grads = present(local_grads(scope.params))
+        grads = local_gradients(scope.params).tensors
         device = CPU if not grads or grads[0].device.type == "mps" else grads[0].device
         norm = _kernels.squares(grads, device).sum().sqrt() if p == 2 else combine(_kernels.norms(grads, p, device), p)
         return norm, grads, _kernels.any_wide(grads)
@@ -97,11 +93,7 @@ class _AllReduce:
     def __init__(
         self, copies: Copies, params: list[torch.Tensor], indices: tuple[int, ...], options: NormOptions, flag: int
     ) -> None:
-        found = local_grads(params)
-        grads = present(found)
-        if len(grads) < len(found):
-            indices = tuple(index for index, grad in zip(indices, found, strict=True) if grad is not None)
-        self.copies, self.gradients = copies, LocalGradients(indices, grads, [1.0] * len(grads))
+        self.copies, self.gradients = copies, local_gradients(params, indices)
         sums = local_sums(copies, self.gradients, options)
         self.vector = copies.add_up(torch.cat([sums.new_full((1,), flag), sums.new_full((1,), flag * flag), sums]))
 

@@ -58,7 +58,7 @@ class _Plan:
     """All that `local_sums` needs beside the gradients' values. It serves for as long as `key` stays the same."""
 
     def __init__(self, copies: Copies, weights: NormWeights, gradients: LocalGradients, options: NormOptions) -> None:
-        self.key, self.slots = self.key_of(gradients), _slots(copies, options)
+        self.key, self.slots = (list(gradients.factors), tuple(gradients.reached)), _slots(copies, options)
         placements, device, slots = copies.global_layout.placements, copies.device, self.slots
         factors = _kernels.upload(gradients.factors, torch.float64, device)
         self.matrix = weights.matrix * factors.square()
@@ -72,16 +72,12 @@ class _Plan:
             self.wholes = _kernels.upload([placements[index].whole for index in gradients.indices], torch.int64, device)
         self.blank = _kernels.upload(blank, torch.float64, device)
 
-    @staticmethod
-    def key_of(gradients: LocalGradients) -> object:
-        return tuple(gradients.factors), tuple(gradients.reached)
-
 
 def local_sums(copies: Copies, gradients: LocalGradients, options: NormOptions) -> torch.Tensor:
     """A float64 vector to be summed over the ranks, and then read by `Sums` or `norm_in`."""
     weights, tensors, p = copies.norm_weights(gradients.indices), gradients.tensors, options.norm_type
     plan: _Plan | None = weights.plans.get(options)
-    if plan is None or plan.key != _Plan.key_of(gradients):
+    if plan is None or plan.key != (gradients.factors, tuple(gradients.reached)):
         plan = weights.plans[options] = _Plan(copies, weights, gradients, options)
     vector = plan.blank.clone()
     if options.zeros:

@@ -148,11 +148,10 @@ class UnitClipper:
         grads, weights = local.tensors + self._absent, self._params.copy()
         for position, local_param in self._wrapped:
             weights[position] = _weight(local_param)
-        by_position = torch.cat([_kernels.upload(local.factors, torch.float64, c10d.CPU), self._absent_factors])
-        factors, squares = [], []
-        for batch, positions in zip(self._batches, self._positions, strict=True):
+        given, factors, squares = local.factors + [1.0] * len(self._absent), [], []
+        for batch in self._batches:
             of_grads = batch.squares(grads)
-            own = _kernels.move(by_position[positions], of_grads.device)
+            own = _kernels.upload([given[position] for position in batch.positions], torch.float64, of_grads.device)
             factors.append(own[:, None].expand(-1, batch.units.number).flatten())
             squares.append(torch.stack([of_grads * factors[-1].square(), batch.squares(weights).to(of_grads.device)]))
         for group, members, order in self._across:
@@ -167,17 +166,11 @@ class UnitClipper:
         indices = [*local.indices, *sorted(set(reached).difference(local.indices))]
         local_params = [self._local_params[index] for index in indices]
         units, weights = [self._units[index] for index in indices], list(map(_weight, local_params))
-        self._params = [local_param.param for local_param in local_params]
-        # A wrapper may replace these tensors, so they are looked up in every step.
-        self._wrapped = [
-            (position, local_param)
-            for position, (local_param, weight) in enumerate(zip(local_params, weights, strict=True))
-            if weight is not local_param.param
-        ]
+        self._params = [each.param for each in local_params]
+        # A wrapper may replace the tensors that it keeps, so those are looked up in every step.
+        self._wrapped = [(at, each) for at, each in enumerate(local_params) if weights[at] is not each.param]
         self._absent = [weight.new_empty(0) for weight in weights[len(local.indices) :]]
-        self._absent_factors = torch.ones(len(self._absent), dtype=torch.float64, device=c10d.CPU)
         self._batches = list(_batches(units, local.tensors + self._absent, weights))
-        self._positions = [_kernels.upload(batch.positions, torch.int64, c10d.CPU) for batch in self._batches]
         # Ranks batch differently, so the groups and the units in each all-reduce go in the order of the parameters.
         self._across = []
         for group in dict.fromkeys(group for index in reached for group in self._units[index].groups):

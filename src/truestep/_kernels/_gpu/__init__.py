@@ -36,7 +36,7 @@ def assign(
     return launches, sorted(set(indices).difference(*(taken for _, taken, _ in launches)))
 
 
-def _groups(tensors: Pinned) -> dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]:
+def _groups(tensors: Pinned) -> dict[tuple[torch.device, torch.dtype], tuple[list[int], Pinned]]:
     """The tensors that a kernel can take, with their indices."""
     alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
@@ -45,7 +45,7 @@ def _groups(tensors: Pinned) -> dict[tuple[torch.device, torch.dtype], tuple[lis
     for (device, dtype), indices in alike.items():
         fits = device.type == _DEVICE_TYPE and dtype in _DTYPES
         if fits and (taken := [index for index in indices if _views.is_addressable(tensors[index])]):
-            groups[device, dtype] = taken, [tensors[index] for index in taken]
+            groups[device, dtype] = taken, Pinned(tensors[index] for index in taken)
     return groups
 
 

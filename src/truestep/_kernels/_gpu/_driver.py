@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from truestep._kernels import _plain
-from truestep._kernels._common import Fold, upload
+from truestep._kernels._common import Fold, pinned, upload
 from truestep._kernels._gpu import _triton
 
 DTYPES = {torch.float64: tl.float64, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -41,11 +41,14 @@ def scale_(tensors: Sequence[Tensor], factors: Tensor) -> None:
 
 
 def _table(tensors: Sequence[Tensor]) -> tuple[Tensor, int]:
-    block = _triton.BLOCK.value
-    counts = list(map(Tensor.numel, tensors))
-    first_blocks = list(itertools.accumulate([(count + block - 1) // block for count in counts], initial=0))
-    columns = [*map(Tensor.data_ptr, tensors), *counts, *first_blocks]
-    return upload(columns, torch.int64, tensors[0].device), first_blocks[-1]
+    tensors, block = pinned(tensors), _triton.BLOCK.value
+    if tensors.description is None:
+        counts = list(map(Tensor.numel, tensors))
+        first_blocks = list(itertools.accumulate([(count + block - 1) // block for count in counts], initial=0))
+        columns = [*map(Tensor.data_ptr, tensors), *counts, *first_blocks]
+        tensors.description = upload(columns, torch.int64, tensors[0].device), first_blocks[-1]
+    table, blocks = tensors.description
+    return table, blocks
 
 
 def _current(device: torch.device) -> AbstractContextManager[object]:

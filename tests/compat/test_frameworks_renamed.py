@@ -1,4 +1,4 @@
-"""Each private name of DeepSpeed and the frameworks, renamed in turn. They import slowly, so all share a launch."""
+"""Each private name of DeepSpeed and the frameworks, renamed in turn."""
 
 import gc
 import importlib.util
@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from renaming import OF_TORCH, Renamer
 
+from harness.device import launcher_variables
 from harness.model import Net
 from harness.oracle import sgd
 from harness.ranks import run
@@ -86,10 +86,9 @@ def with_lightning(renamer):
 
 
 def rename_each(folder):
-    rank = str(dist.get_rank())
-    os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
+    os.environ |= {"DS_ACCELERATOR": "cpu", **launcher_variables()}
     # The group exists already, so nothing listens on this port.
-    os.environ |= {"LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     renamer = Renamer([owner for owner in names.OWNERS if owner not in OF_TORCH])
     accelerator, net = with_transformers(renamer, folder), Net()
     gc.freeze()  # DeepSpeed collects, and would walk all that has been imported each time.
@@ -101,4 +100,4 @@ def rename_each(folder):
 
 @pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}")
 def test_each_name_that_is_renamed_is_refused(tmp_path):
-    run(2, rename_each, tmp_path, timeout=300)
+    run(2, rename_each, tmp_path, timeout=300, frameworks=True)

@@ -69,7 +69,8 @@ def fail_allocations(lay_out, files):
             return trial.follow(rows=2), mode.sites
 
     later = Trial(lay_out)
-    at_first, afterwards = step(later)[1], step(later)[1]
+    # The second and the fourth step also compare the ranks' weights.
+    at_first, _, afterwards = (step(later)[1] for _ in range(3))
     for wanted in files:
         found = [[i for i, site in enumerate(sites) if wanted in " ".join(site)] for sites in (at_first, afterwards)]
         assert all(found), (wanted, sorted(set(afterwards)))

@@ -18,6 +18,9 @@ from truestep._torch import dtensor, grad_hooks
 _BUCKET_BYTES = 25 * 2**20
 # How many later buckets leave before the second half of a bucket's sum, which has to wait for the first.
 _LAG = 2
+# A gradient of so many elements moves into its bucket as it arrives: it is still in the cache, and its memory then
+# serves the next one. Smaller ones move together, which takes fewer calls.
+_LARGE = 2**15
 
 
 def _wire_dtype(dtype: torch.dtype, dtypes: Dtypes) -> torch.dtype:
@@ -32,7 +35,7 @@ class Reducer:
     ) -> None:
         self.group = group
         self.unused: set[int] = set()
-        # Set when a gradient grew after its bucket had left, as a weight shared by reentrant checkpoints does.
+        # Set when a gradient grew after it had gone into its bucket, as a weight shared by reentrant checkpoints does.
         self.sent_too_soon = False
         self._params, self._sparse, self._dtypes = params, sparse, dtypes
         self._buckets = [_Bucket(members, group, dtypes) for members in _fill_buckets(params, dtypes)]
@@ -59,7 +62,11 @@ class Reducer:
         awaited = [set(map(id, bucket.params)) for bucket in self._buckets]
 
         def arrived(param: torch.Tensor) -> None:
-            waiting = awaited[self._bucket_of[id(param)]]
+            index = self._bucket_of[id(param)]
+            waiting = awaited[index]
+            if id(param) in waiting and param.numel() >= _LARGE:
+                with self._lock:
+                    self._buckets[index].take(param)
             waiting.discard(id(param))
             if not waiting or self._started - self._advanced > _LAG:
                 with self._lock:
@@ -83,9 +90,8 @@ class Reducer:
 
     def start(self) -> None:
         """Start the buckets that are still waiting."""
-        early = self._buckets[: self._started]
-        self.sent_too_soon = any(param.grad is not None for bucket in early for param in bucket.params)
         self._proceed(lambda _: True, may_wait=True)
+        self.sent_too_soon = any(param.grad is not None for param in self._params)
         for bucket in self._buckets:
             bucket.advance()
 
@@ -120,7 +126,7 @@ class _Bucket:
         self._dtype = dtypes.kept(params[0])
         self._wire = _wire_dtype(self._dtype, dtypes)
         self._narrow = wire.is_narrower(self._wire, self._dtype)
-        self._slots = []
+        self._slots, self._position = [], {id(param): position for position, param in enumerate(params)}
         offset = 0
         for values in map(dtensor.local, params):
             # A gradient is laid out as its parameter is, and starts on a boundary: fused optimizers rely on both.
@@ -139,19 +145,34 @@ class _Bucket:
     def release(self) -> None:
         self._flat = self._received = torch.empty(0)
         self._views: list[torch.Tensor] = []
+        self._taken: set[int] = set()
         self._work: Any = None
         self._advanced = True
 
     def _cut(self, flat: torch.Tensor) -> list[torch.Tensor]:
         return [flat.as_strided(*slot) for slot in self._slots]
 
+    def _open(self) -> None:
+        if not self._views:
+            self._flat = self._sent.on(c10d.carrier(self._group, dtensor.local(self.params[0]).device))
+            self._views = self._cut(self._flat)
+
+    def take(self, param: torch.Tensor) -> None:
+        """Move one gradient in ahead of the others."""
+        if type(grad := param.grad) is torch.Tensor and grad.layout is torch.strided:
+            self._open()
+            self._views[self._position[id(param)]].copy_(grad.detach())
+            self._taken.add(id(param))
+            param.grad = None
+
     @torch.no_grad()
     def start(self) -> set[int]:
         """Move the gradients in and send them. Returns the ids of the parameters that had none."""
-        self._flat = self._sent.on(c10d.carrier(self._group, dtensor.local(self.params[0]).device))
-        self._views = self._cut(self._flat)
+        self._open()
         unused, views, grads = set(), [], []
         for param, view in zip(self.params, self._views, strict=True):
+            if id(param) in self._taken:
+                continue
             if (grad := dtensor.local_grad(param)) is None:
                 unused.add(id(param))
                 view.zero_()

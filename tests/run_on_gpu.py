@@ -32,7 +32,14 @@ GROUPS = {
     "kernels": (["tests/kernels/test_kernel_gpu.py", "tests/kernels/test_kernel_results.py"], ["triton", "hypothesis"]),
     "syncs": (["tests/speed/test_syncs_on_gpu.py"], []),
 }
-BENCHMARKS = {"clip": ["matplotlib"], "step": ["transformers"], "recovery_overhead": ["transformers"], "reducer": []}
+# name: the packages that it needs
+BENCHMARKS = {
+    "clip": ["matplotlib"],
+    "step": ["transformers"],
+    "policies": [],
+    "recovery_overhead": ["transformers"],
+    "reducer": [],
+}
 PACKAGES = ("torch", "triton", "numba", "deepspeed", "transformers", "accelerate", "lightning", "peft")
 OUTCOMES = ("passed", "failed", "skipped", "cut short", "not reached")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -233,7 +240,8 @@ def run_benchmarks(summary, options, gpus, folder, deadline):
         ],
         "step": ["--model", model, "--rounds", 4 if gpus else 1],
         "recovery_overhead": ["--model", model, *(["--rounds", 10] if gpus else ["--rounds", 2, "--length", 8])],
-        "reducer": ["--rounds", 20 if gpus else 2],
+        "policies": ["--only", "GPT-2" if gpus else "20,000 vectors", "--rounds", 3 if gpus else 1],
+        "reducer": ["--rounds", 20] if gpus else ["--rounds", 2, "--only", "24 layers of 1024, bf16 wire"],
     }
     names = [name for name in BENCHMARKS if name in options.only]
     for index, name in enumerate(names):

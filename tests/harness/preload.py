@@ -6,6 +6,7 @@ It must not initialise CUDA, which a forked process then cannot use.
 # ruff: noqa: E402
 
 import atexit
+import contextlib
 import gc
 import os
 
@@ -17,6 +18,9 @@ from harness.device import LOOPBACK, ON_GPU
 os.environ |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "NCCL_IB_DISABLE": "1"}
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch and the frameworks would take one unasked.
+    # Under Linux's usual policy gloo's thread wakes, displaces the thread that holds its lock, and spins.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import hypothesis.strategies  # noqa: F401
 import torch
@@ -36,5 +40,6 @@ for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
     weight.grad = torch.ones_like(weight)
     truestep.clip_grad_norm_(weight, 1.0)  # Loads the kernels.
 gc.freeze()
+gc.set_threshold(20_000)
 gc.enable()
 atexit.register(os._exit, 0)  # Taking all this apart takes a second, and makes Triton print warnings.

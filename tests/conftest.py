@@ -1,12 +1,23 @@
 """What keeps a run short: the order of the files, which of them share a worker, and cheap garbage collections."""
 
 import gc
+import os
 import sys
 
 import pytest
 
+# torch's threads would otherwise spin after each operation, on cores that the other worker's ranks need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(20_000)
+
 # These import the frameworks, or start the fork server that has them. One worker runs them all, and pays for it once.
-WITH_FRAMEWORKS = ("test_deepspeed", "test_frameworks", "test_finetune")
+WITH_FRAMEWORKS = (
+    "test_deepspeed",
+    "test_frameworks",
+    "test_finetune",
+    "test_compat_frameworks",
+    "test_released_check",
+)
 # A worker that began one of these last would finish long after the other.
 LONGEST_FIRST = (*WITH_FRAMEWORKS, "test_matrix", "test_check", "test_packaging", "test_recovery", "test_step_on_ranks")
 

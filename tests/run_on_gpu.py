@@ -10,6 +10,7 @@ import io
 import json
 import os
 import platform
+import shlex
 import signal
 import subprocess
 import sys
@@ -32,13 +33,17 @@ GROUPS = {
     "kernels": (["tests/kernels/test_kernel_gpu.py", "tests/kernels/test_kernel_results.py"], ["triton", "hypothesis"]),
     "syncs": (["tests/speed/test_syncs_on_gpu.py"], []),
 }
-# name: the packages that it needs
+# name: (the packages that it needs, its options on a GPU, and on the CPU, where it only shows that it still runs)
 BENCHMARKS = {
-    "clip": ["matplotlib"],
-    "step": ["transformers"],
-    "policies": [],
-    "recovery_overhead": ["transformers"],
-    "reducer": [],
+    "clip": (["matplotlib"], "--only local fsdp2 --rounds 2 --chart {folder}/clip.svg", "--only local --rounds 1"),
+    "step": (["transformers"], "--model {folder}/gpt2 --rounds 4", "--model {folder}/gpt2 --rounds 1"),
+    "policies": ([], "--only GPT-2 --rounds 3", "--only '20,000 vectors' --rounds 1"),
+    "recovery_overhead": (
+        ["transformers"],
+        "--model {folder}/gpt2 --rounds 10",
+        "--model {folder}/gpt2 --rounds 2 --length 8",
+    ),
+    "reducer": ([], "--rounds 20 --apply 2000", "--only '24 layers of 1024, bf16 wire' --rounds 2 --apply 100"),
 }
 PACKAGES = ("torch", "triton", "numba", "deepspeed", "transformers", "accelerate", "lightning", "peft")
 OUTCOMES = ("passed", "failed", "skipped", "cut short", "not reached")
@@ -227,38 +232,24 @@ def run_benchmarks(summary, options, gpus, folder, deadline):
     model, ranks = folder / "gpt2", min(2, gpus or 2)
     torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launchers = {"recovery_overhead": [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]}
-    # On the CPU they only show that they still run.
-    arguments = {
-        "clip": [
-            "--chart",
-            folder / "clip.svg",
-            "--only",
-            "local",
-            *["fsdp2"] * bool(gpus),
-            "--rounds",
-            2 if gpus else 1,
-        ],
-        "step": ["--model", model, "--rounds", 4 if gpus else 1],
-        "recovery_overhead": ["--model", model, *(["--rounds", 10] if gpus else ["--rounds", 2, "--length", 8])],
-        "policies": ["--only", "GPT-2" if gpus else "20,000 vectors", "--rounds", 3 if gpus else 1],
-        "reducer": ["--rounds", 20] if gpus else ["--rounds", 2, "--only", "24 layers of 1024, bf16 wire"],
-    }
     names = [name for name in BENCHMARKS if name in options.only]
     for index, name in enumerate(names):
-        if lacking := missing(BENCHMARKS[name]) or ("two GPUs" if name == "reducer" and gpus == 1 else ""):
+        packages, on_gpu, on_cpu = BENCHMARKS[name]
+        arguments = [word.format(folder=folder) for word in shlex.split(on_gpu if gpus else on_cpu)]
+        if lacking := missing(packages) or ("two GPUs" if name == "reducer" and gpus == 1 else ""):
             summary.add(f"## benchmarks/{name}.py: not run, needs {lacking}")
             continue
         started, problem = time.monotonic(), None
         # One that hangs leaves half of the time to the others.
         limit = deadline if index == len(names) - 1 else (started + deadline) / 2
-        if model in arguments[name] and not model.exists():
+        if "--model" in arguments and not model.exists():
             sizes = {"n_layer": 6} if gpus else {"n_layer": 2, "n_embd": 48}
             problem, output = call(["-c", SAVE_MODEL, model, json.dumps(sizes)], limit)
         if not problem:
-            problem, output = call([*launchers.get(name, []), f"benchmarks/{name}.py", *arguments[name]], limit)
+            problem, output = call([*launchers.get(name, []), f"benchmarks/{name}.py", *arguments], limit)
         summary.problems += [f"benchmarks/{name}.py {problem}"] * bool(problem)
         title = f"## benchmarks/{name}.py: {problem or 'ran'} after {time.monotonic() - started:.0f} s"
-        summary.add(title, *(quoted(output) if problem else ["", output.replace(f"{folder}{os.sep}", "").strip()]))
+        summary.add(title, *quoted(output.replace(f"{folder}{os.sep}", ""), most=80 if problem else 400))
 
 
 def call(arguments, deadline):

@@ -1,5 +1,6 @@
 """examples/finetune.py on real ranks."""
 
+import functools
 import math
 import os
 import shutil
@@ -53,6 +54,7 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
+@functools.cache
 def plain_training(home, kind):
     """Plain torch on whole batches in float64, a row at a time and so without padding."""
     import _data

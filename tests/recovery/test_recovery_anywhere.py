@@ -291,7 +291,7 @@ def compiled():
     ],
 )
 def test_two_ranks_recover(check):
-    run(2, check)
+    run(2, check, reuse=True)
 
 
 def one_process():

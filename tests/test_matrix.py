@@ -134,8 +134,15 @@ def not_a_number(trial):
 DISTURBANCES = {clean: {"microbatch": 3}, uneven: {"microbatch": 2}, out_of_memory: {}, not_a_number: {}}
 
 
-def under_every_disturbance(layout):
-    reports, (_, lay_out, make_net) = {}, ROWS[layout]
+def shortened(net):
+    """Half the time, and still a block of each kind, and one on each of two stages."""
+    del net.blocks["1"], net.blocks["2"]
+    return net
+
+
+def under_every_disturbance(layout, short):
+    reports, (_, lay_out, make_whole) = {}, ROWS[layout]
+    make_net = (lambda: shortened(make_whole())) if short else make_whole
     for disturb, options in DISTURBANCES.items():
         print(disturb.__name__)
         trial = Trial(lay_out(make_net()), Oracle(make_net(), clip=CLIP), **options)
@@ -145,7 +152,21 @@ def under_every_disturbance(layout):
     return reports
 
 
-@pytest.mark.parametrize("layout", sorted(ROWS, key=lambda layout: ROWS[layout][0]))
-def test_the_weights_move_as_in_one_process(layout):
-    first, *others = run(ROWS[layout][0], under_every_disturbance, layout, reuse=True)
+def check(layout, short):
+    first, *others = run(ROWS[layout][0], under_every_disturbance, layout, short, reuse=True)
     assert all(reports == first for reports in others)
+
+
+BY_RANKS = sorted(ROWS, key=lambda layout: ROWS[layout][0])
+FOUR_STAGES = [name for name, row in ROWS.items() if getattr(row[1], "keywords", {}).get("per_rank") == 2]
+
+
+@pytest.mark.parametrize("layout", BY_RANKS)
+def test_the_weights_move_as_in_one_process(layout):
+    check(layout, short=layout not in FOUR_STAGES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [layout for layout in BY_RANKS if layout not in FOUR_STAGES])
+def test_they_do_with_four_blocks_too(layout):
+    check(layout, short=False)

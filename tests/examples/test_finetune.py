@@ -154,6 +154,7 @@ def _on_four_ranks(home):
     return finetune(home, "refused", model="llama", layout="tp")
 
 
+@pytest.mark.slow
 def test_four_ranks(home):
     for message in run(4, _on_four_ranks, home, frameworks=True):
         assert "cannot split num_key_value_heads=2 evenly over 4 ranks" in message

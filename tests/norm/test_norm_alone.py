@@ -143,6 +143,7 @@ def test_bad_arguments_change_nothing(arguments, message):
     assert param.grad.tolist() == [3, 4]
 
 
+@pytest.mark.slow
 def test_it_needs_neither_numba_nor_numpy():
     program = """
 import sys

@@ -53,7 +53,12 @@ def every_policy(layout):
         oracle.assert_same_change(setup.weights())
 
 
-@pytest.mark.parametrize("layout", ["one process", "ddp", "fsdp1 original", "zbv", "hsdp", "fsdp × tp", "1f1b × fsdp"])
+SLOW_HSDP = pytest.param("hsdp", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "layout", ["one process", "ddp", "fsdp1 original", "zbv", SLOW_HSDP, "fsdp × tp", "1f1b × fsdp"]
+)
 def test_every_policy(layout):
     run(LAYOUTS[layout][0], every_policy, layout, reuse=True)
 

@@ -214,6 +214,7 @@ if rank == 1:
 """
 
 
+@pytest.mark.slow
 def test_interpreters_exit_cleanly_without_close(tmp_path):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", SCRIPT, Path(tmp_path, "store").as_uri()]

@@ -70,6 +70,7 @@ def test_layouts_on_two_ranks():
     run(2, check_layouts, expected)
 
 
+@pytest.mark.slow
 def test_layouts_on_four_ranks():
     run(4, check_layouts, dict.fromkeys(["hsdp", "fsdp × tp"], ONE))
 

@@ -16,7 +16,7 @@ from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
 from truestep import Cat, Layout, LayoutError, Mean, Min, Step, StepError, Sum
 
-DATA_PARALLEL = ["unwrapped", "ddp", "fsdp", "hsdp"]
+DATA_PARALLEL = ["unwrapped", "ddp", "fsdp", pytest.param("hsdp", marks=pytest.mark.slow)]
 
 
 def uneven(setup):

@@ -11,7 +11,7 @@ from torch import nn
 from harness.faults import out_of_memory
 from harness.ranks import run
 from truestep import Layout, Step, StepError, Sum
-from truestep._recovery import intercept
+from truestep._compat.torch_names import C10D_OPS
 
 WORLD = 3
 
@@ -176,6 +176,7 @@ def test_every_kind_of_call_has_a_stand_in():
     run(WORLD, every_kind)
 
 
-def test_the_gate_knows_every_operation_of_this_torch():
+def test_every_operation_of_this_torch_is_intercepted():
     names = (name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
-    assert set(names) - set(intercept._OPS) <= {"monitored_barrier_", "recv_any_source_", "check_for_nan"}
+    known = {op.name for op in C10D_OPS.names}
+    assert set(names) - known <= {"monitored_barrier_", "recv_any_source_", "check_for_nan"}

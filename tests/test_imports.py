@@ -9,8 +9,14 @@ SOURCE = Path(__file__).parents[1] / "src" / "truestep"
 # Each may import only those after it.
 LAYERS = [
     *("__main__", "integrations", "_check", "__init__"),
-    *(f"_step.{name}" for name in ("step", "update", "own_loop", "run", "microbatches", "transport", "totals")),
-    *(f"_step.{name}" for name in ("results", "state", "saved_masters", "plan", "options", "__init__")),
+    *(
+        f"_step.{name}"
+        for name in ("step", "update", "own_loop", "probe", "run", "microbatches", "passes", "totals", "transport")
+    ),
+    *(
+        f"_step.{name}"
+        for name in ("results", "agreement", "state", "saved_masters", "plan", "observed", "options", "__init__")
+    ),
     *("_optimizers", "policies", "_report", "_norm", "_precision", "_layout", "_recovery", "_batch", "_engines"),
     *("_torch", "_comm", "_compat", "_kernels", "_errors", "_reducers"),
 ]

@@ -4,7 +4,7 @@ from truestep import policies
 from truestep._engines import Pipeline
 from truestep._errors import LayoutError, StepError
 from truestep._layout.layout import Layout
-from truestep._norm.clip import clip_grad_norm_, grad_norm
+from truestep._norm.clip import clip_grad_norm_, clip_grad_value_, get_total_norm, grad_norm
 from truestep._norm.stats import GradStats, grad_stats
 from truestep._reducers import Cat, Max, Mean, Min, Sum
 from truestep._report import Report
@@ -27,6 +27,8 @@ __all__ = [
     "Sum",
     "__version__",
     "clip_grad_norm_",
+    "clip_grad_value_",
+    "get_total_norm",
     "grad_norm",
     "grad_stats",
     "policies",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -57,10 +57,13 @@ class Min:
 
 @dataclass(frozen=True, eq=False)
 class Cat:
-    """For `evaluate`: tensors joined along dimension 0 on the CPU, or lists joined, by data rank and then by row.
+    """For metrics: tensors joined along dimension 0 on the CPU, or lists joined, by data rank and then by row.
+
+    With `local`, only this rank's rows are joined, and tensors stay on their device.
 
     >>> Cat(["yes", "no"])
-    Cat(value=['yes', 'no'])
+    Cat(value=['yes', 'no'], local=False)
     """
 
     value: torch.Tensor | Sequence[Any]
+    local: bool = field(default=False, kw_only=True)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from truestep._norm.stats import GradStats
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The outcome of one step, in plain Python numbers. All but `microbatch` are equal on every rank.
+    """The outcome of one step, in plain Python numbers. All but `microbatch` and a local `Cat` are equal on every rank.
 
     Attributes:
         loss: The objective over the whole batch; NaN if nothing was counted, None where it is unknown.
@@ -38,11 +39,11 @@ class Report:
     loss_scale: float
     microbatch: int | None
     retries: int
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
     stats: GradStats | None
 
     def as_dict(self) -> dict[str, float]:
-        """The numbers, flat, for any logger. Metrics keep their names; what is None or text is left out."""
+        """The numbers, flat, for any logger. Metrics keep their names; what is None, text or a `Cat` is left out."""
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         flat = {name: value for name, value in own.items() if isinstance(value, int | float)}
         flat["applied"] = int(self.applied)
@@ -50,4 +51,5 @@ class Report:
             flat |= {"grad_zeros": self.stats.zeros, "grad_nonfinite": len(self.stats.nonfinite)}
             flat |= {f"grad_norms/{name}": norm for name, norm in self.stats.norms.items()}
         taken = own.keys() | flat.keys()
-        return flat | {f"metrics/{name}" if name in taken else name: value for name, value in self.metrics.items()}
+        numbers = {name: value for name, value in self.metrics.items() if isinstance(value, float)}
+        return flat | {f"metrics/{name}" if name in taken else name: value for name, value in numbers.items()}

@@ -1,5 +1,6 @@
 """`Step(engine)` on two ranks of real DeepSpeed moves the weights as one float64 process does."""
 
+import contextlib
 import importlib.util
 import random
 from functools import partial
@@ -94,7 +95,7 @@ class Exhausted(TorchDispatchMode):
 
     def in_passes(self):
         def failing(*args, run=microbatches.run):
-            with self:
+            with contextlib.nullcontext() if args[3]._watch < 0 else self:  # A probe that fails is no retry.
                 run(*args)
 
         return mock.patch.object(microbatches, "run", failing)

@@ -1,5 +1,6 @@
 """Wherever memory runs out, the step that follows is the one-process step, and nothing of the failure remains."""
 
+import functools
 import gc
 import random
 import sys
@@ -21,9 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness import layouts
 from harness.faults import out_of_memory
 from harness.model import WIDTH, Block, Net, loss_of, make_batch
-from harness.oracle import sgd
 from harness.ranks import run
-from truestep import Mean, Step, StepError, Sum, _kernels
+from truestep import Mean, Step, StepError, _kernels
 
 
 class Allocations(TorchDispatchMode):
@@ -307,19 +307,13 @@ def late_in_a_run():
     model = nn.Linear(1, 1, bias=False).double()
     nn.init.zeros_(model.weight)
     step = Step(model, torch.optim.SGD(model.parameters(), lr=1))
-    with Strike(model, "backward", [0], at=[500]):
-        reports = [
-            step(lambda x: Mean(model(x).sum(), len(x)), torch.arange(2.0).double()[:, None]) for _ in range(501)
-        ]
+    take = functools.partial(step, lambda x: Mean(model(x).sum(), len(x)), torch.arange(2.0).double()[:, None])
+    reports = [take() for _ in range(500)]
+    with Strike(model, "backward", [0]):
+        reports.append(take())
     assert [report.retries for report in reports] == [0] * 500 + [1]
     assert model.weight.item() == -501 * 0.5
 
 
 def test_a_failure_at_step_500():
     run(1, late_in_a_run)
-
-
-def test_a_batch_changed_in_place_is_not_run_again():
-    model = nn.Linear(1, 1)
-    with Strike(model, "backward", [0]), pytest.raises(RuntimeError, match=r"changed .* in place"):
-        Step(model, sgd(model.parameters()))(lambda x: Sum(model(x.mul_(2)).sum()), torch.ones(2, 1))

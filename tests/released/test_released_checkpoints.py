@@ -29,5 +29,5 @@ def test_a_distributed_checkpoint_resumes(kind, ranks):
 def test_a_trainer_checkpoint_resumes(tmp_path):
     pytest.importorskip("accelerate")
     pytest.importorskip("transformers")
-    (end,) = run(1, with_trainer, tmp_path, HERE / "trainer" / "checkpoint-5")
+    (end,) = run(1, with_trainer, tmp_path, HERE / "trainer" / "checkpoint-5", frameworks=True)
     assert_same(end, WENT_ON["trainer"])

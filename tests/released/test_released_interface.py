@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[2]
 RELEASED = json.loads(Path(__file__).with_name("public_names.json").read_text())
 # Lightning's own attribute, which the docs never showed.
 UNSHOWN = {"integrations.lightning.TruestepPrecision.scaler"}
+# The changelog has the upgrade step.
+CHANGED = {"tied=()": "tied=None"}
 
 
 def split(parameters):
@@ -23,12 +25,13 @@ def split(parameters):
 @pytest.mark.parametrize("module", RELEASED)
 def test_calls_mean_what_they_did(module):
     if module.startswith("integrations."):
-        pytest.importorskip(module.partition(".")[2])
+        pytest.importorskip("lightning" if module.endswith("lightning") else "accelerate")
     today = public_names(module)
     assert RELEASED[module].keys() - UNSHOWN <= today.keys()
     for name, parameters in RELEASED[module].items():
         if parameters is not None:
             (positional, keywords), (positional_today, keywords_today) = split(parameters), split(today[name])
+            keywords = {CHANGED.get(each, each) for each in keywords}
             assert positional_today[: len(positional)] == positional, name
             assert keywords <= {*positional_today, *keywords_today}, name
             added = {*positional_today, *keywords_today} - {*positional, *keywords}

@@ -189,7 +189,7 @@ def test_bad_arguments(options, message):
         (lambda total: Mean(total, -1), "cannot be negative"),
         (lambda total: Mean(total.detach(), 1), "has no gradient"),
         (lambda total: (Sum(total), {"accuracy": 0.5}), "The metric 'accuracy' is a float"),
-        (lambda total: (Sum(total), {"rows": Cat([1])}), "The metric 'rows' is a Cat"),
+        (lambda total: (Sum(total), {"rows": [1]}), "The metric 'rows' is a list"),
     ],
 )
 def test_a_bad_loss_changes_nothing(loss, message):

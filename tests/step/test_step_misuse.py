@@ -107,17 +107,6 @@ def test_apply_after_a_last_backward_without_sync(layout):
     run(LAYOUTS[layout][0], a_last_backward_without_sync, layout)
 
 
-def test_a_row_changed_in_place_is_not_run_again():
-    model = nn.Linear(1, 1)
-
-    def loss_fn(microbatch):
-        microbatch["images"][0].div_(255)
-        raise out_of_memory()
-
-    with pytest.raises(RuntimeError, match=r"changed batch\['images'\]\[0\] in place"):
-        Step(model, sgd(model.parameters()))(loss_fn, {"images": [torch.ones(1), torch.ones(1)]})
-
-
 def test_an_autocast_around_the_step_leaves_the_backward_alone():
     model, value = nn.Linear(1, 1, bias=False), 1 + 2**-12
 

@@ -36,7 +36,6 @@ class Cutter:
         self.rows = tree.count_rows(batch) if split is None else rows and operator.index(rows(batch))
         self._tensors: dict[str, torch.Tensor] = {}
         tree.map_tensors(batch, lambda tensor, path: self._tensors.setdefault(path, tensor))
-        self._versions = self._read_versions()
 
     def needs(self, size: int) -> int:
         """How many microbatches of at most `size` the share makes."""
@@ -67,14 +66,3 @@ class Cutter:
         """A guess at what the loss will count: the size of the largest tensor of ids, or else the rows."""
         ids = (t.numel() for t in self._tensors.values() if t.dtype in (torch.int32, torch.int64) and not t.is_nested)
         return max(self.rows or len(self._pieces), *ids, 0)
-
-    def check_unchanged(self) -> None:
-        """Raise if the batch is no longer the one that was given, and so cannot be run again."""
-        for path, version in self._read_versions().items():
-            if version != self._versions[path]:
-                raise RuntimeError(
-                    f"The batch must be run again, but loss_fn has changed {path} in place. Change a clone instead."
-                )
-
-    def _read_versions(self) -> dict[str, int]:
-        return {path: tensor._version for path, tensor in self._tensors.items() if not tensor.is_inference()}

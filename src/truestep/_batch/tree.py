@@ -99,6 +99,19 @@ def count_rows(batch: Any) -> int:
     return rows
 
 
+def own_copy(batch: Any) -> Any:
+    """A copy whose containers, tensors and arrays can be changed without changing the batch's."""
+
+    def visit(leaf: Any, path: str) -> Any:
+        if isinstance(leaf, list):
+            return [item if isinstance(item, _SCALARS) else _rebuild(item, visit, slice(None), "") for item in leaf]
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        return leaf.copy() if _has_rows(leaf) else leaf
+
+    return _rebuild(batch, visit, slice(None))
+
+
 def take_rows(batch: Any, start: int | None = None, stop: int | None = None) -> Any:
     """Some rows, or all, in containers of their own. Tensors are views."""
     rows = slice(start, stop)

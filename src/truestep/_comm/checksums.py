@@ -7,6 +7,9 @@ import zlib
 from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
 
+# Sums of remainders by it are exact in float64, on up to 2²² ranks.
+PRIME = 2**31 - 1
+
 
 class Order:
     """A checksum of what a wrapper ran, in turn. It sums to zero over ranks that ran the same."""

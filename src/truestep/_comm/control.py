@@ -21,7 +21,9 @@ from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
 from truestep._errors import StepError, name_ranks, summary
 
-_SLOTS = 22
+_SLOTS = 30
+# The tag of what `send_bytes` sends.
+_BYTES = 1
 _SHORTEST_TIMEOUT = timedelta(minutes=30)
 _FATAL_REASON = "verdict"
 # Seconds within which all connections of a process that has ended are seen to close.
@@ -69,7 +71,8 @@ class Control:
         prefix = f"truestep/{zlib.crc32(repr(self.ranks).encode())}/{restart}/{_connections[self.ranks]}"
         self.store: dist.Store = dist.PrefixStore(prefix, c10d.world_store())
         _require_real_ranks()
-        self._backend: Any = dist.ProcessGroupGloo(self.store, self.index, self.size, self.timeout)
+        with _without_preempting():
+            self._backend: Any = dist.ProcessGroupGloo(self.store, self.index, self.size, self.timeout)
         (nonce,) = self.maximum("connecting", [secrets.randbits(62)])
         self.store = dist.PrefixStore(str(nonce), self.store)
 
@@ -110,6 +113,19 @@ class Control:
         if joined and self.size > 1:
             self._all_reduce(torch.frombuffer(joined, dtype=torch.uint8), dist.ReduceOp.SUM)
         return [bytes(joined[ends[i] : ends[i + 1]]) for i in range(self.size)]
+
+    def send_bytes(self, topic: str, payload: bytes, *, sender: int, receiving: bool) -> bytes:
+        """The payload of the rank at index `sender`, on the ranks that are `receiving`. It goes to no others."""
+        wanted = torch.zeros(self.size + 1, dtype=torch.int64, device=c10d.CPU)
+        wanted[self.index], wanted[-1] = receiving, len(payload)
+        *receivers, length = self.maximum_of(topic, wanted).tolist()
+        if self.index == sender:
+            sent = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+            self._wait(lambda: [self._backend.send([sent], index, _BYTES) for index, on in enumerate(receivers) if on])
+        received = bytearray(length if receiving else 0)
+        if receiving:
+            self._wait(lambda: [self._backend.recv([torch.frombuffer(received, dtype=torch.uint8)], sender, _BYTES)])
+        return bytes(received)
 
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON value, in the order of `ranks`."""
@@ -206,13 +222,31 @@ class Control:
         return f"Lost rank 0, and the store with it: {how}{also}"
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
+        self._wait(lambda: [self._backend.allreduce(tensor, op)])
+        return tensor
+
+    def _wait(self, start: Callable[[], list[Any]]) -> None:
         if self.fatal_reason is not None:
             raise self.give_up(self.fatal_reason, self.store)
         try:
-            self._backend.allreduce(tensor, op).wait()
+            for work in start():
+                work.wait()
         except RuntimeError as error:
             raise self.give_up(self.fatal_reason or self.diagnose(error, self.store), self.store) from error
-        return tensor
+
+
+@contextlib.contextmanager
+def _without_preempting() -> Iterator[None]:
+    """Threads that start in here do not displace a running one when they wake.
+
+    On a full machine gloo's would displace the thread that holds its lock, and then spin until the next tick.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _require_real_ranks() -> None:

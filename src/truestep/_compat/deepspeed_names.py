@@ -56,7 +56,7 @@ WRAPPERS = (
         f"{_RUNTIME}.zero.stage3:DeepSpeedZeroOptimizer_Stage3",
         _ZERO,
         names("patch", "reduce_ready_partitions_and_remove_grads check_overflow _fill_missing_grad_partitions"),
-        names("patch", "_get_norm_groups"),
+        names("patch", "_get_norm_groups zero_grad"),
         names("read", "parameter_offload"),
     ),
 )

@@ -106,7 +106,7 @@ FSDP2_COMM_CONTEXT = _owner(
 FSDP2_GROUP = _owner(
     _GROUP,
     names("patch", "reduce_grads all_reduce_grads reshard_after_backward gradient_divide_factor"),
-    names("patch", "pre_forward post_backward"),
+    names("patch", "pre_forward post_forward post_backward"),
     names("write", "_training_state _partial_reduce_output _all_gather_result _all_reduce_state"),
     names("write", "_post_reduce_event _reshard_after_forward_event"),
 )
@@ -154,6 +154,13 @@ GRAD_SCALER = _owner("torch.amp.grad_scaler:GradScaler", names("patch", "scale")
 
 # Autograd
 
+# `Tensor.backward` looks it up at each call.
+AUTOGRAD = _owner("torch.autograd", names("patch", "backward"))
+# If either were ignored, a first step would not be compiled, or would refuse flex attention.
+DISPATCH_MODE = _owner(
+    "torch.utils._python_dispatch:TorchDispatchMode",
+    names("override", "ignore_compile_internals supports_higher_order_operators"),
+)
 LEAF_NODE = _owner("torch._C._functions:AccumulateGrad", names("read", "variable"))
 # It stands for all nodes, whose saved tensors are found by this prefix.
 SAVING_NODE = _owner("torch._C._functions:SinBackward0", names("match", "_raw_saved_self"))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import _CHECKPOINT_WRAPPED_MODULE
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.nn.parallel import DistributedDataParallel
 
@@ -26,6 +27,7 @@ __all__ = [
     "Pipeline",
     "find_engines",
     "is_flattened",
+    "is_wrapper",
     "optimizer_engines_in",
     "refuse_kept_elsewhere",
     "refuse_without_wrapper",
@@ -69,6 +71,11 @@ def refuse_without_wrapper(name: str, param: torch.Tensor) -> None:
         )
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether its attributes are an engine's, and not the model's."""
+    return isinstance(module, DistributedDataParallel | FullyShardedDataParallel) or deepspeed.is_engine(module)
+
+
 def reset_unlisted(models: Sequence[nn.Module]) -> None:
     """After a failed attempt, reset the wrappers outside `models` that can be found."""
     fsdp2.reset_others(module for model in models for module in model.modules())
@@ -79,7 +86,6 @@ def unwrapped_parameters(module: nn.Module, prefix: str = "") -> list[tuple[str,
     found = [(prefix + name, param) for name, param in module._parameters.items() if param is not None]
     for name, child in module._modules.items():
         if child is not None:
-            is_wrapper = isinstance(module, DistributedDataParallel) or deepspeed.is_engine(module)
-            wraps = name in _WRAPPED or (name == "module" and is_wrapper)
+            wraps = name in _WRAPPED or (name == "module" and is_wrapper(module))
             found += unwrapped_parameters(child, prefix if wraps else f"{prefix}{name}.")
     return found

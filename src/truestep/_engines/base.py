@@ -6,7 +6,8 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch import nn
 
 from truestep._comm import wire
 from truestep._comm.c10d import Ranks
+from truestep._torch.optimizers import Span
 
 
 @dataclass(eq=False)
@@ -89,6 +91,8 @@ class Usage(NamedTuple):
     reached: Set[int] = frozenset()
     # Sums to zero over the ranks if they ran the wrapper's units in the same order.
     order_checksum: int = 0
+    # The model's parameters that it never reached and that are merged with others, by name.
+    idle: Mapping[str, Span] = MappingProxyType({})
 
 
 class FlatUnit(Protocol):
@@ -109,6 +113,10 @@ class Engine:
     name = ""
     # Whether a rank that skips a backward leaves the others waiting.
     communicates_in_backward = False
+    # Whether it gathers weights in the forward.
+    gathers_weights = False
+    # Whether it overwrites the buffers with rank 0's at every step, and so after a failure with a stand-in's zeros.
+    overwrites_buffers = False
     # Whether `reduce_late` communicates.
     reduces_late = False
 
@@ -168,6 +176,12 @@ class Engine:
     def before_microbatch(self, *, last: bool) -> None:
         pass
 
+    def widen_sums(self) -> None:
+        """For the rest of this attempt, add up in fp32 what the wrapper holds apart from `param.grad`."""
+
+    def before_write(self, storage: int) -> None:
+        """In a watched forward, an operator is about to write the memory at this address. Raise if that is in vain."""
+
     def hold_gradients(self) -> None:
         """Reduce nothing until `finish`: a pipeline runs its backwards out of turn and in halves."""
 
@@ -209,6 +223,8 @@ class OptimizerEngine(Engine, ABC):
 
     # A limit on the norm that the user configured in the engine. A step does not apply it.
     configured_clip: float | None = None
+    # This rank's among the engine's ranks.
+    zero_sum_weight = 0
 
     def before_own_backward(self, dtypes: Dtypes) -> None:
         if self.trained():
@@ -224,6 +240,10 @@ class OptimizerEngine(Engine, ABC):
     @abstractmethod
     def optimizers(self) -> list[object]:
         """The engine's optimizer, under each form in which a user may hold it."""
+
+    @abstractmethod
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Those of that optimizer, which all the engine's ranks have."""
 
     @abstractmethod
     def master_optimizer(self) -> torch.optim.Optimizer:

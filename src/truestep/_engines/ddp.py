@@ -37,10 +37,12 @@ def find(module: nn.Module) -> list[Engine]:
 
 class Ddp(Engine):
     name = "DDP"
+    overwrites_buffers = True
 
     def __init__(self, ddp: Any, module: nn.Module, composable_state: Any = None) -> None:
         self._ddp, self._module, self._composable_state = ddp, module, composable_state
         self._ranks = tuple(sorted(c10d.ranks_of(ddp.process_group)))
+        self._shapes = [param.shape for param in ddp._module_parameters]
         self._ids = frozenset(map(id, ddp._module_parameters))
         self._unused: set[int] = set()
 
@@ -102,6 +104,12 @@ class Ddp(Engine):
             raise ValueError(
                 "DDP's communication hook is given buckets in the weights' dtype, so grad_dtype and reduce_dtype "
                 "cannot hold. Remove the hook: Step(reduce_dtype=) compresses the traffic."
+            )
+
+    def set_dtypes(self, dtypes: Dtypes) -> None:
+        if [param.shape for param in self._ddp._module_parameters] != self._shapes:
+            raise ValueError(
+                "A parameter has changed its shape inside DDP. Wrap the model again, and build a new Step."
             )
 
     def prepare(self) -> None:

@@ -17,6 +17,7 @@ from truestep._comm.checksums import zero_sum_weight
 from truestep._comm.control import Control
 from truestep._errors import LayoutError
 from truestep._layout.global_layout import GlobalLayout
+from truestep._torch import dtensor
 
 _TOPIC = "checking copies"
 _COLUMNS = 4096
@@ -111,10 +112,18 @@ class Copies:
         self._compare(indices, weights, "values", remedy, objection)
         self.trained.update(indices)
 
+    def check_frozen(self, indices: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
+        remedy = (
+            "It is frozen, so each rank would compute with its own for good. Give it the same values on every rank: "
+            "use one seed or one checkpoint. If each is to hold its own, pass sharded={{'{name}': group}} to Layout."
+        )
+        self._compare(indices, weights, "values", remedy, None)
+
     def check_drift(self, indices: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
         remedy = (
             "They were equal before and have drifted apart. Give them the same optimizer settings and state on every "
-            "rank, and change or load them on every rank alike."
+            "rank, and change or load them on every rank alike. A forward must not change them by the rows that it "
+            "sees, as Embedding(max_norm=) does."
         )
         self._compare(indices, weights, "values", remedy, None)
 
@@ -145,7 +154,7 @@ class Copies:
             if objection is not None:
                 raise LayoutError(objection)
             for index, tensor in zip(indices, tensors, strict=True):
-                if placements[index].copied is not None:
+                if placements[index].copied is not None and not dtensor.is_opaque(tensor):
                     rounding = max(self.rounding, 3e-2 if tensor.element_size() < 4 else 0)
                     marks[index] = torch.cat([fingerprint(tensor), torch.tensor([rounding], device=CPU)])
         highest, lowest = self._extremes(marks, 4)

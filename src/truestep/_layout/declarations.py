@@ -8,9 +8,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from truestep._comm import c10d
 from truestep._comm.c10d import CPU, Ranks
+from truestep._comm.control import Control
 from truestep._errors import LayoutError, name_ranks
 from truestep._layout.copies import Copies, fingerprint
 from truestep._layout.global_layout import GlobalLayout
@@ -50,6 +52,34 @@ def check_declarations(local_layout: LocalLayout, global_layout: GlobalLayout) -
                     f"partial= would add the gradient of '{name}' on rank {c10d.own_rank()} to that on "
                     f"{name_ranks(others)}, where another piece or weight is held. Narrow "
                     f"'{local_param.partial[0]}' or its group to the copies of one weight."
+                )
+
+
+def check_untied(local_layout: LocalLayout, modules: Sequence[nn.Module], control: Control) -> None:
+    """A collective. Cutting a model into stages unties its embedding from its output layer, and leaves them equal."""
+    embeddings = {
+        id(layer.weight) for module in modules for layer in module.modules() if isinstance(layer, nn.Embedding)
+    }
+    trained = [each for each in local_layout.local_params if each.param.requires_grad and not local_layout.names_ties]
+
+    def mark(each: LocalParam) -> list[float]:
+        """Empty for one whose values are all the same, as they are where it starts at zero."""
+        values = dtensor.local(each.param).detach()
+        return fingerprint(values).tolist() if values.numel() and values.min() < values.max() else []
+
+    own = [[list(e.param.shape), mark(e), e.owner, e.names[0]] for e in trained if id(e.param) in embeddings]
+    found = [entry for entries in control.gather("looking for tied weights", own or None) for entry in entries or ()]
+    with control.raise_on_all("looking for tied weights", LayoutError):
+        for each in trained:
+            alike = [
+                entry for entry in found if entry[0] == list(each.param.shape) and entry[1] and entry[2] != each.owner
+            ]
+            values = mark(each) if alike else []
+            if name := next((name for _, other, _, name in alike if other == values), None):
+                raise LayoutError(
+                    f"'{name}' and '{each.names[0]}' are equal but on different stages, where they would train apart. "
+                    f"If they are one weight, pass tied=[('{name}', '{each.names[0]}')] to Layout. If not, pass "
+                    "tied=()."
                 )
 
 

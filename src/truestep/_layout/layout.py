@@ -38,7 +38,7 @@ class Layout:
         group: All ranks that train this model. The world by default.
         data: The ranks that see different tokens, context-parallel ones included. By default DDP's or FSDP's.
         stages: The pipeline's group, whose ranks hold different parameters even under equal names.
-        tied: Tuples of names, each one weight that several stages hold.
+        tied: Tuples of names, each one weight that several stages hold. `()` says that there is none.
         sharded: `{pattern: group}` for plain tensors of which each rank of the group holds its own piece.
         partial: `{pattern: group}` for copies whose gradients still need summing over the group.
 
@@ -56,7 +56,7 @@ class Layout:
         group: Group | None = None,
         data: Group | None = None,
         stages: Group | None = None,
-        tied: Iterable[Sequence[str]] = (),
+        tied: Iterable[Sequence[str]] | None = None,
         sharded: Mapping[str, Group] | None = None,
         partial: Mapping[str, Group] | None = None,
     ) -> None:
@@ -137,10 +137,12 @@ class Layout:
         if (group := self._groups.get(self._global.data)) is None:
             return value.to(result_dtype, copy=True)
         # One dtype on the wire, whatever each rank passed: an empty share's count is often a plain 0.
-        total = value.to(c10d.carrier(group, self._copies.device), torch.float64, copy=True).contiguous()
-        dist.all_reduce(total, group=group)
-        exact = inexact or bool((total == total.round()).all())
-        return total.to(value.device, result_dtype if exact else torch.float32)
+        total = value.to(c10d.carrier(group, self._copies.device), torch.complex128, copy=True).contiguous()
+        dist.all_reduce(torch.view_as_real(total), group=group)
+        if value.is_complex() or (not inexact and total.imag.any()):
+            return total.to(value.device, torch.promote_types(result_dtype, torch.complex64))
+        exact = inexact or bool((total.real == total.real.round()).all())
+        return total.real.to(value.device, result_dtype if exact else torch.float32).contiguous()
 
     def _require_model(self, model: object) -> None:
         """Raise unless this layout was built from `model` as it is now."""
@@ -165,8 +167,10 @@ class Layout:
 
     def _copied_weights(self) -> tuple[tuple[int, ...], list[torch.Tensor]]:
         """The trained parameters that have copies. Their summed gradients are equal even if they have drifted apart."""
-        indices = tuple(i for i in sorted(self._copies.trained) if self._global.placements[i].copied is not None)
-        return indices, [dtensor.local(self._local.local_params[index].param).detach() for index in indices]
+        copied = (index for index in sorted(self._copies.trained) if self._global.placements[index].copied is not None)
+        weights = {index: dtensor.local(self._local.local_params[index].param).detach() for index in copied}
+        weights = {index: weight for index, weight in weights.items() if not dtensor.is_opaque(weight)}
+        return tuple(weights), list(weights.values())
 
     def _already_synced(self) -> bool:
         return any((grad := reference()) is not None and grad._version == then for reference, then in self._synced)

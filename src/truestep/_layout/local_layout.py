@@ -72,6 +72,8 @@ class LocalLayout:
     data: Ranks | None = None
     # Whether `sharded=` was passed, even empty.
     names_pieces: bool = False
+    # The same for `tied=`.
+    names_ties: bool = False
     stages: Ranks = ()
     # The index in `stages` of the rank that computes the loss.
     last: int = -1
@@ -161,8 +163,9 @@ class LocalLayout:
                     )
                 setattr(local_param, keyword, declaration)
 
-    def tie(self, tied: Iterable[Sequence[str]]) -> None:
-        for index, names in enumerate(tied):
+    def tie(self, tied: Iterable[Sequence[str]] | None) -> None:
+        self.names_ties = tied is not None
+        for index, names in enumerate(tied or ()):
             if isinstance(names, str) or not names:
                 raise TypeError("tied= takes a list of tuples of names, such as [('embed.weight', 'head.weight')].")
             for local_param in (local_param for name in names for local_param in self._matching("tied", name)):

@@ -72,7 +72,7 @@ class Reducer:
                 with self._lock:
                     self._proceed(lambda index: not awaited[index], may_wait=may_wait)
 
-        return grad_hooks.after_accumulating(self._params, arrived)
+        return grad_hooks.after_accumulating([param for param in self._params if param.requires_grad], arrived)
 
     def _proceed(self, is_complete: Callable[[int], bool], *, may_wait: bool) -> None:
         """Make as many calls as can be made now. Ranks get there at different times, but in one order."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 
 import torch
 
 from truestep import _kernels
 from truestep._layout.layout import Layout
+from truestep._norm.gradients import clamp_
 from truestep._norm.measure import local_gradients, norm_and_grads
-from truestep._norm.scope import Parameters, Scope
+from truestep._norm.scope import Parameters, Scope, listed, owners_of
 from truestep._torch import aliases
 
 # torch adds this to the norm before dividing by it.
@@ -62,11 +64,7 @@ def clip_grad_norm_(
     scope = Scope(parameters, layout, norm_type, lambda: checked_limit(max_norm, "max_norm"))
     norm, grads, has_float64 = norm_and_grads(scope)
     limit = float(max_norm)
-    if error_if_nonfinite and not norm.isfinite():
-        raise RuntimeError(
-            f"The total norm of order {float(norm_type)} for gradients from `parameters` is non-finite, so it cannot "
-            "be clipped. The gradients are unchanged. Pass error_if_nonfinite=False to get the norm back instead."
-        )
+    _require_finite(norm, norm_type, asked=error_if_nonfinite)
     for engine in scope.engines or ():
         engine.forgo_clipping()
     factor: float | torch.Tensor
@@ -81,6 +79,55 @@ def clip_grad_norm_(
         grads = local_gradients(scope.params).tensors
     _kernels.scale_(grads, factor)
     return _result(norm, scope, has_float64)
+
+
+def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
+    """Clamp every element of the gradients to ±`clip_value`, as `torch.nn.utils.clip_grad_value_` does.
+
+    A DTensor's gradient that is still `Partial` is summed first, so every rank of its mesh calls this.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, -0.5])
+    >>> clip_grad_value_(weight, 1.0), weight.grad
+    (None, tensor([ 1.0000, -0.5000]))
+    """
+    scope, limit = Scope(parameters, None), checked_limit(clip_value, "clip_value")
+    scope.raise_error()
+    kept: set[int] = set()
+    for engine in scope.engines or ():
+        kept.update(map(id, engine.trained()))
+        clamp_(list(engine.gradients().values()), limit * engine.own_loop_scale())
+    clamp_(local_gradients([param for param in scope.params if id(param) not in kept]).tensors, limit)
+
+
+def get_total_norm(
+    tensors: torch.Tensor | Iterable[torch.Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    layout: Layout | None = None,
+) -> torch.Tensor:
+    """The norm of the tensors themselves, each counted once, as `grad_norm` takes that of parameters' gradients.
+
+    It takes the arguments of `torch.nn.utils.get_total_norm`. With `layout`, they are gradients of its parameters.
+
+    >>> get_total_norm([torch.tensor([3.0]), torch.tensor([4.0])])
+    tensor(5.)
+    """
+    with owners_of([tensors] if isinstance(tensors, torch.Tensor) else listed(tensors), layout) as (params, check):
+        scope = Scope(params, layout, norm_type, check)
+        norm, _, has_float64 = norm_and_grads(scope)
+    _require_finite(norm, norm_type, asked=error_if_nonfinite)
+    return _result(norm, scope, has_float64)
+
+
+def _require_finite(norm: torch.Tensor, norm_type: float, *, asked: bool) -> None:
+    if asked and not norm.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {float(norm_type)} for gradients from `parameters` is non-finite, so it cannot "
+            "be clipped. The gradients are unchanged. Pass error_if_nonfinite=False to get the norm back instead."
+        )
 
 
 def clip_factor(norm: float, limit: float) -> float:

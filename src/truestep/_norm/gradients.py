@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -100,22 +100,7 @@ class Gradients:
     @torch.no_grad()
     def clamp(self, limit: float) -> None:
         _kernels.scale_(self._local.tensors, self._local.factors)
-        small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = defaultdict(list)
-        for grad in self._local.tensors:
-            if grad.is_sparse:  # Entries for one element are clamped after they have been added up.
-                summed = grad.coalesce()
-                summed.values().clamp_(-limit, limit)
-                grad.copy_(summed)
-                continue
-            values = torch.view_as_real(grad) if grad.is_complex() else grad
-            if values.numel() <= SMALL:
-                small[values.dtype, values.device].append(values)
-            else:
-                bound = min(limit, torch.finfo(values.dtype).max)
-                values.clamp_(-bound, bound)
-        for (dtype, _), alike in small.items():
-            torch._foreach_clamp_min_(alike, -min(limit, torch.finfo(dtype).max))
-            torch._foreach_clamp_max_(alike, min(limit, torch.finfo(dtype).max))
+        clamp_(self._local.tensors, limit)
         self._measure_again()
 
     @torch.no_grad()
@@ -129,3 +114,23 @@ class Gradients:
         local.factors = [1.0] * len(local.factors)
         total = copies.norm_weights(local.indices).matrix[:1] @ _kernels.squares(local.tensors, copies.device)
         self.clipped_norm = math.sqrt(copies.add_up(total).item())
+
+
+@torch.no_grad()
+def clamp_(grads: Sequence[torch.Tensor], limit: float) -> None:
+    small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = defaultdict(list)
+    for grad in grads:
+        if grad.is_sparse:  # Entries for one element are clamped after they have been added up.
+            summed = grad.coalesce()
+            summed.values().clamp_(-limit, limit)
+            grad.copy_(summed)
+            continue
+        values = torch.view_as_real(grad) if grad.is_complex() else grad
+        if values.numel() <= SMALL:
+            small[values.dtype, values.device].append(values)
+        else:
+            bound = min(limit, torch.finfo(values.dtype).max)
+            values.clamp_(-bound, bound)
+    for (dtype, _), alike in small.items():
+        torch._foreach_clamp_min_(alike, -min(limit, torch.finfo(dtype).max))
+        torch._foreach_clamp_max_(alike, min(limit, torch.finfo(dtype).max))

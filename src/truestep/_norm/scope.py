@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import inspect
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -99,15 +103,37 @@ def require_layout(layout: object) -> None:
         raise TypeError(f"layout= takes a truestep.Layout, not {type(layout).__name__}.")
 
 
+def listed(items: Iterable[Any]) -> list[Any]:
+    """Raises for an iterator that is empty because it was used before. A stage without parameters gives a fresh one."""
+    # filter() and map() hold the generator that they read, and chain() lets go of what it has read.
+    sources = (
+        [each for each in gc.get_referents(items) if isinstance(each, Iterator)]
+        if isinstance(items, filter | map | itertools.chain)
+        else [items]
+    )
+    used_up = not sources or any(inspect.isgenerator(each) and each.gi_frame is None for each in sources)
+    found = list(items)
+    if used_up and not found:
+        raise ValueError("These tensors come from an iterator that has been used up. Make a list of them, once.")
+    return found
+
+
 def _params_and_modules(parameters: Any) -> tuple[list[torch.Tensor], list[nn.Module]]:
     """Each parameter once, however it was passed."""
     if isinstance(parameters, Pipeline):
         parameters = parameters._modules
     whole = isinstance(parameters, torch.Tensor | nn.Module) or not isinstance(parameters, Iterable)
-    items = [parameters] if whole else list(parameters)
+    items = [parameters] if whole else listed(parameters)
     kinds = set(map(type, items))
     if all(issubclass(kind, torch.Tensor) for kind in kinds):
         params, modules = items, []
+        if items and not any(
+            isinstance(each, nn.Parameter) or each.requires_grad or each.grad is not None for each in items
+        ):
+            raise ValueError(
+                "None of these tensors has or requires a gradient. Pass the parameters, not their gradients, or call "
+                "get_total_norm(gradients)."
+            )
     elif all(issubclass(kind, nn.Module) for kind in kinds):
         params, modules = [param for module in items for param in module.parameters()], items
     else:
@@ -127,6 +153,44 @@ def _indices_in(layout: Layout, params: list[torch.Tensor]) -> tuple[int, ...]:
             f"A parameter of shape {list(stranger.shape)} is not in the layout's model. Build the Layout from the "
             "whole model, after it has been wrapped, sharded and moved to its device."
         ) from None
+
+
+@contextlib.contextmanager
+def owners_of(
+    grads: list[torch.Tensor], layout: Layout | None
+) -> Iterator[tuple[list[torch.Tensor], Callable[[], None]]]:
+    """Parameters that have these gradients: the layout's, or else empty ones. With a check to raise on all ranks."""
+    owners = (
+        {id(each.param.grad): each.param for each in layout._local.local_params} if isinstance(layout, Layout) else {}
+    )
+    strangers = [
+        grad for grad in grads if not isinstance(grad, torch.Tensor) or (layout is not None and id(grad) not in owners)
+    ]
+
+    def check() -> None:
+        if strangers:
+            raise TypeError("get_total_norm takes tensors, and with layout= the gradients of that layout's parameters.")
+
+    if strangers or layout is not None:
+        yield [] if strangers else [owners[id(grad)] for grad in grads], check
+        return
+    # The same ones serve for like tensors, so that their layout is worked out once.
+    key = [(g.shape, g.dtype, g.device, isinstance(g, DTensor) and dtensor.spread_key(g)) for g in grads]
+    if _stand_ins[0] != key:
+        empty = (
+            torch.zeros((), dtype=own.dtype, device=own.device).expand(own.shape) for own in map(dtensor.local, grads)
+        )
+        _stand_ins[:] = key, [dtensor.like(grad, own).requires_grad_() for grad, own in zip(grads, empty, strict=True)]
+    for param, grad in zip(params := _stand_ins[1], grads, strict=True):
+        param.grad = grad.detach()
+    try:
+        yield params, check
+    finally:
+        for param in params:
+            param.grad = None
+
+
+_stand_ins: list[Any] = [None, []]
 
 
 class InferredLayout(NamedTuple):

@@ -11,9 +11,10 @@ import torch
 from truestep import _kernels
 from truestep._engines.base import OptimizerEngine, Scaler
 from truestep._norm.sums import LocalGradients
-from truestep._optimizers.updater import Trained
+from truestep._optimizers.updater import Trained, settings_checksum
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
+from truestep._torch.optimizers import Span
 from truestep.policies import LossScale
 
 
@@ -48,6 +49,12 @@ class EngineUpdater:
     def plan(self, trained: Trained) -> None:
         self._indices, self._ids = trained.indices, list(map(id, trained.params))
 
+    def settings_checksum(self) -> int:
+        groups = ((engine, group) for engine in self._engines for group in engine.param_groups())
+        return settings_checksum(
+            (group, engine.zero_sum_weight * number) for number, (engine, group) in enumerate(groups, 1)
+        )
+
     def reserve_state(self) -> list[torch.Tensor]:
         return memory.reserve_optimizer_state([engine.master_optimizer() for engine in self._engines], set())
 
@@ -64,7 +71,7 @@ class EngineUpdater:
         held = {index: handed[key] for index, key in zip(self._indices, self._ids, strict=True) if key in handed}
         yield LocalGradients(tuple(held), list(held.values()), [factors.get(index, 1.0) for index in held])
 
-    def step(self, gradients: LocalGradients) -> None:
+    def step(self, gradients: LocalGradients, idle: Sequence[Span]) -> None:
         _kernels.scale_(gradients.tensors, gradients.factors)
         for engine in self._engines:
             engine.step()

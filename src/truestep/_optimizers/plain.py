@@ -11,12 +11,12 @@ import torch
 
 from truestep._engines.base import Dtypes
 from truestep._norm.sums import LocalGradients
-from truestep._optimizers.updater import Trained
+from truestep._optimizers.updater import Trained, settings_checksum
 from truestep._precision import fused_scale, grad_dtypes
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
 from truestep._torch import dtensor
-from truestep._torch.optimizers import innermost
+from truestep._torch.optimizers import Span, held_still, innermost, without_broken_kernel
 
 
 class PlainUpdater:
@@ -42,6 +42,16 @@ class PlainUpdater:
         self._owned = [{index_of.get(id(param)) for param in params} for params in self.parameters()]
         for masters in self.masters:
             masters.allocate()
+        weight_of = dict(zip(map(id, trained.params), trained.zero_sum_weights, strict=True))
+        self._group_weights = [
+            sum(weight_of.get(id(param), 0) for param in group["params"]) for group in self._groups()
+        ]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def settings_checksum(self) -> int:
+        return settings_checksum(zip(self._groups(), self._group_weights, strict=False))
 
     def reserve_state(self) -> list[torch.Tensor]:
         return memory.reserve_optimizer_state(self._inner, {key for each in self.masters for key in each.tensors})
@@ -82,8 +92,11 @@ class PlainUpdater:
             factors.append(factor)
         return LocalGradients(tuple(indices), tensors, factors)
 
-    def step(self, gradients: LocalGradients) -> None:
+    def step(self, gradients: LocalGradients, idle: Sequence[Span]) -> None:
         with contextlib.ExitStack() as stack:
+            for inner, masters in zip(self._inner, self.masters, strict=True):
+                stack.enter_context(without_broken_kernel(inner, masters.tensors))
+                stack.enter_context(held_still(inner, idle))
             # All are multiplied before any steps: a hook on one optimizer may read the gradients of another.
             watched = any(masters.is_watched() for masters in self.masters)
             for optimizer, owned in zip(self._optimizers, self._owned, strict=True):

@@ -33,7 +33,7 @@ class Masters:
         self._users = 0
         self._grad_dtypes: set[torch.dtype | None] = set()
         self._shown: list[tuple[list[torch.Tensor], int, torch.Tensor]] = []
-        self._depth = 0
+        self._depth, self._in_use = 0, False
         self._loading: dict[str, Any] = {}
         self._hooks: list[RemovableHandle] = []
 
@@ -46,9 +46,16 @@ class Masters:
         return masters
 
     def release(self) -> None:
+        """The masters stay for the next Step, unless no step has set them apart from their weights."""
         self._users -= 1
+        if not self._users and not self._in_use:
+            self.tensors = {}
         while self._hooks and not self._users:
             self._hooks.pop().remove()
+
+    def load(self, param: torch.Tensor, values: torch.Tensor) -> None:
+        dtensor.local(self.of(param)).copy_(values)
+        self._in_use = True
 
     def params(self) -> list[torch.Tensor]:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
@@ -103,6 +110,15 @@ class Masters:
                 f"{type(optimizer).__name__} has no step hooks, which master weights need. Pass Step the torch "
                 "optimizer that it wraps."
             )
+        wrapped = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+        if callable(getattr(type(optimizer), "eval", None)) or any(
+            each.state is not optimizer.state for each in wrapped
+        ):
+            raise TypeError(
+                f"{type(optimizer).__name__} keeps or changes the weights outside its own step(), as schedule-free and "
+                "Lookahead optimizers do, so it cannot be given master weights. Keep the weights in fp32, and run the "
+                "forward under autocast."
+            )
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -127,7 +143,7 @@ class Masters:
 
     @torch.no_grad()
     def _before_step(self, *_: object) -> None:
-        self._depth += 1
+        self._depth, self._in_use = self._depth + 1, True
         if self._depth > 1:  # A subclass's step may call its parent's, which runs the hooks again.
             return
         for group in self._optimizer.param_groups:

@@ -3,129 +3,100 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from truestep._engines import Job, Pipeline
 from truestep._engines.base import Dtypes
 from truestep._layout.reducer import Reducer
-from truestep._recovery.intercept import CallLog
-from truestep._recovery.snapshot import Buffers
+from truestep._precision import long_sums
+from truestep._step.passes import Passes
 from truestep._step.plan import StepPlan
-from truestep._torch import aliases
 from truestep._torch.autocast import without_autocast
-
-# Given what the user's function returned and whether the microbatch is real, returns what to call backward on.
-Take: TypeAlias = "Callable[[object, bool], torch.Tensor | None]"
-
-
-class Microbatches(NamedTuple):
-    """This rank's for one attempt. Those after the first `real` are padding, and count for nothing."""
-
-    items: list[Any]
-    real: int
 
 
 def run(
-    fn: Callable[..., object],
-    microbatches: Microbatches,
-    plan: StepPlan,
-    take: Take,
-    call_log: CallLog,
-    early: Reducer | None = None,
+    fn: Callable[..., object], microbatches: Sequence[Any], plan: StepPlan, passes: Passes, early: Reducer | None = None
 ) -> None:
-    """Call `fn` on each microbatch, and backward where `take` gives a loss. `early` may start in the last backward."""
-    with _driving_engines(plan), _Hooks(plan, microbatches.real, call_log) as hooks:
+    """Call `fn` on each microbatch, and backward on each loss. `early` may start in the last backward."""
+    call_log = passes.call_log
+    with _keeping_long_sums(plan, passes, len(microbatches)) as long, _driving_engines(plan, long), passes.attempt():
         if plan.pipeline is not None:
-            _run_schedule(plan.pipeline, fn, microbatches, plan, take, hooks)
+            _run_schedule(plan.pipeline, fn, microbatches, plan, passes)
             return
         calls_before = len(call_log.calls)
-        for index, microbatch in enumerate(microbatches.items):
+        for index, microbatch in enumerate(microbatches):
             call_log.check()
-            last = index == len(microbatches.items) - 1
+            is_quiet = len(call_log.calls) == calls_before and not call_log.reached_outside
+            if index >= max(passes.real, 1) and is_quiet and not plan.always_pads:
+                return  # Padding is only there to answer collectives.
+            last = index == len(microbatches) - 1
             for engine in plan.engines:
                 engine.before_microbatch(last=last)
-            with hooks.around_forward(None, index):
-                loss = take(fn(microbatch), index < microbatches.real)
+            with passes.around_forward(None, index), passes.around_loss(index) as take:
+                loss = take(fn(microbatch))
             if loss is None:
                 continue
-            with without_autocast(), contextlib.ExitStack() as stack:
+            with without_autocast(), passes.around_backward(), contextlib.ExitStack() as stack:
                 # If the model communicates on the reducer's group, ranks could interleave the two differently.
-                if last and early is not None and not call_log.used(early.group, since=calls_before):
+                if last and early is not None and not long and not call_log.used(early.group, since=calls_before):
                     stack.enter_context(early.overlapping(may_wait=len(call_log.calls) == calls_before))
                 loss.backward()
-            del loss
-            hooks.after_backward()
+                del loss
 
 
 def _run_schedule(
-    pipeline: Pipeline, fn: Callable[..., object], microbatches: Microbatches, plan: StepPlan, take: Take, hooks: _Hooks
+    pipeline: Pipeline, fn: Callable[..., object], microbatches: Sequence[Any], plan: StepPlan, passes: Passes
 ) -> None:
     control, training = plan.layout._control, torch.is_grad_enabled()
+
+    def loss(output: Any, index: int) -> torch.Tensor | None:
+        with passes.around_loss(index) as take:
+            return take(fn(output, microbatches[index]))
+
     for engine in plan.engines if training else ():
         engine.hold_gradients()
-    inputs = [pipeline._arguments(microbatch) for microbatch in microbatches.items]
+    inputs = [pipeline._arguments(microbatch) for microbatch in microbatches]
     job = Job(
         inputs=inputs,
         signatures=[pipeline._signature(arguments) for arguments in inputs],
-        loss=lambda output, index: take(fn(output, microbatches.items[index]), index < microbatches.real),
-        around_forward=hooks.around_forward,
-        after_backward=hooks.after_backward,
+        loss=loss,
+        around_forward=passes.around_forward,
+        around_backward=passes.around_backward,
         engines=plan.engines,
         training=training,
         store=dist.PrefixStore(f"{control.attempts}/shapes", control.store) if control.size > 1 else None,
-        check=hooks.call_log.check,
+        check=passes.call_log.check,
     )
     pipeline._run(job)
 
 
 @contextlib.contextmanager
-def _driving_engines(plan: StepPlan) -> Iterator[None]:
+def _keeping_long_sums(plan: StepPlan, passes: Passes, count: int) -> Iterator[bool]:
+    """Yields whether there are gradients in 16 bits, and too many microbatches to add them up in that."""
+    if count <= long_sums.SHORT or not plan.in_16_bits or not torch.is_grad_enabled():
+        yield False
+        return
+    by_autograd = set() if plan.wide_sums_fit else set(map(id, plan.accumulated_by_autograd))
+    passes.wide_sums = long_sums.WideSums([param for param in plan.in_16_bits if id(param) not in by_autograd])
+    with long_sums.rounding_at_random([param for param in plan.in_16_bits if id(param) in by_autograd], plan.steps):
+        yield True
+    passes.wide_sums.round_back()
+
+
+@contextlib.contextmanager
+def _driving_engines(plan: StepPlan, long: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # An autocast around the whole loop would keep casts of old weights, or ones made without a graph.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         for engine in plan.engines:
             stack.enter_context(engine.attempt(plan.trained.dtypes if torch.is_grad_enabled() else Dtypes()))
+            if long and plan.wide_sums_fit:
+                engine.widen_sums()
         yield
         for engine in plan.engines:
             engine.finish()
-
-
-class _Hooks:
-    """What goes with every forward and backward, in whatever order they run."""
-
-    def __init__(self, plan: StepPlan, real: int, call_log: CallLog) -> None:
-        self.call_log, self._real, self._modules = call_log, real, plan.layout._modules
-        self._declarations = plan.layout._declarations
-        self._without_grad = plan.accumulated_by_autograd if torch.is_grad_enabled() else []
-        self._before_padding: list[Buffers] = []
-
-    def __enter__(self) -> _Hooks:
-        self._declarations.start(driven=True)
-        return self
-
-    @contextlib.contextmanager
-    def around_forward(self, stage: nn.Module | None, index: int) -> Iterator[None]:
-        if index == self._real:
-            self._before_padding.append(Buffers(self._modules if stage is None else [stage]))
-        log, made = self.call_log, len(self.call_log.calls)
-        yield
-        if self._declarations.watching:
-            for channel in {call.channel for call in log.calls[made:] if call.op.startswith("alltoall")}:
-                self._declarations.note_all_to_all(log.members[channel])
-
-    def after_backward(self) -> None:
-        aliases.separate(self._without_grad)
-        self._without_grad = [param for param in self._without_grad if param.grad is None]
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        if failure is None:
-            if self._declarations.watching:
-                self._declarations.used = set(self.call_log.members.values())
-            for buffers in self._before_padding:
-                buffers.restore()

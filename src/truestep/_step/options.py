@@ -11,6 +11,7 @@ from numbers import Real
 import torch
 
 from truestep._batch.cutter import Rows, Split
+from truestep._norm.clip import checked_limit
 from truestep._precision.grad_dtypes import checked_dtype
 from truestep.policies import LossScale, Norm, Spikes
 from truestep.policies._base import Clip, whole_number
@@ -61,7 +62,10 @@ def clip(setting: float | Mapping[str, float] | Clip | None) -> Clip:
         raise TypeError(
             f"clip= takes a number, a dict of limits or a clipping policy such as ZClip(), not {setting!r}."
         )
-    return Groups(setting) if isinstance(setting, Mapping) else Norm(math.inf if setting is None else setting)
+    if isinstance(setting, Mapping):
+        return Groups(setting)
+    # Trainer, Lightning and DeepSpeed all read 0 as "off".
+    return Norm(math.inf if setting is None or checked_limit(setting, "clip") == 0 else setting)
 
 
 def skip(setting: Spikes | None) -> Spikes | None:
@@ -72,7 +76,7 @@ def skip(setting: Spikes | None) -> Spikes | None:
 
 def loss_scale(setting: float | str | LossScale | None) -> LossScale | None:
     if setting is None or isinstance(setting, LossScale):
-        return setting
+        return copy.copy(setting)
     if setting == "dynamic":
         return LossScale()
     if isinstance(setting, bool) or not isinstance(setting, Real):

@@ -5,28 +5,31 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import torch
+from torch import nn
 
 from truestep import _kernels
-from truestep._engines import Pipeline, reset_unlisted
-from truestep._engines.base import Dtypes
-from truestep._errors import StepError
+from truestep._comm.checksums import own_zero_sum_weight, zero_sum_weight
+from truestep._engines import Pipeline, is_wrapper, reset_unlisted
+from truestep._engines.base import Dtypes, optimizer_engines
 from truestep._layout.layout import Layout
 from truestep._layout.sync import Mode, Sync, wrapper_reductions
 from truestep._norm.sums import LocalGradients
 from truestep._optimizers.updater import Trained, Updater
 from truestep._precision import grad_dtypes
+from truestep._recovery.snapshot import Snapshot, describe
+from truestep._step.observed import Observed
 from truestep._step.options import Options
 from truestep._torch import dtensor
+from truestep._torch.modules import all_modules
+from truestep._torch.optimizers import Span
 
-# What `StepPlan.propose` puts to the other ranks.
-PROPOSED = ("changed", "in_fp16", "reduces_late", "highest_state", "lowest_state")
 _WATCHED: Sequence[Callable[[torch.Tensor], object]] = (
     id,
-    *map(operator.attrgetter, ("dtype", "grad_dtype", "device")),
-    operator.methodcaller("stride"),
+    *map(operator.attrgetter, ("dtype", "grad_dtype")),
+    *(torch.Tensor.get_device, torch.Tensor.numel, torch.Tensor.stride),
 )
 
 
@@ -52,13 +55,50 @@ class StepPlan:
         self.overlaps = True
         # What holds from a step's first forward to its end.
         self.during_step = contextlib.ExitStack()
+        # Whether the fp32 sums of many 16-bit gradients may be tried, and whether any rank has such gradients.
+        self.wide_sums_fit, self.any_in_16_bits = True, False
+        # Whether this step compares the copies of the weights, out of turn.
+        self.compares_weights = False
+        # The steps taken so far, from which random rounding takes its seed.
+        self.steps = 0
+        self.observed = Observed()
+        self._read_wrappers()
+        # The ids of the optimizers' parameters that loss_fn was seen to thaw. They stay in the plan.
+        self._thawed_by_loss: set[int] = set()
         self._syncs: dict[Mode, tuple[object, Sync]] = {}
         self._seen: object = None
         self._planned_for: object = None
-        self._weights_checked: set[int] = set()
+        # The indices of the parameters whose copies have been compared.
+        self.weights_checked: set[int] | None = None
         self.renew()
         if layout._control.index == 0:
             grad_dtypes.warn_if_maybe_lost(self.trained.params, self.trained.dtypes)
+
+    def _read_wrappers(self) -> None:
+        local_params, modules = self.layout._local.local_params, all_modules(self.layout._modules)
+        self._wrappers = {id(module) for module in modules if is_wrapper(module)}
+        self.flat_units = [unit.params for engine in self.engines for unit in engine.flat_units()]
+        # FSDP1 and ZeRO exchange the memory behind their parameters as they run.
+        self.watched_params = [each.param for each in local_params if each.spread or not each.is_in_unit]
+        self.gathers_weights = any(engine.gathers_weights for engine in self.engines)
+        # Also where the model may communicate past torch's dispatcher, as libraries for experts do.
+        self.always_pads = any(each.is_in_unit or each.spread or each.sharded or each.partial for each in local_params)
+        self.always_pads |= bool(optimizer_engines(self.engines))
+        # Whether the gradients are all on the parameters, from where they can be set aside.
+        self.has_plain_gradients = len(self.watched_params) == len(self.params) and not optimizer_engines(self.engines)
+        watched = set(map(id, self.watched_params)) - self._in_units
+        for layer in modules:
+            renormalises = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
+            if renormalises and self._in_units and id(getattr(layer, "weight", None)) not in watched:
+                raise ValueError(
+                    "Embedding(max_norm=) changes its weight in the forward, which FSDP and ZeRO do not keep. Remove "
+                    "max_norm, and renormalise the rows that it returns."
+                )
+
+    def layers(self, stage: nn.Module | None = None) -> list[nn.Module]:
+        """The model's own modules as they are now, or those of one stage."""
+        found = all_modules(self.layout._modules if stage is None else [stage])
+        return [layer for layer in found if id(layer) not in self._wrappers] if self._wrappers else found
 
     def renew(self) -> None:
         """Plan again if the parameters or the optimizers have changed. Local."""
@@ -73,7 +113,7 @@ class StepPlan:
         """By column: a tuple for each parameter would keep the garbage collector busy."""
         thawed = [param for param in self.params if param.requires_grad]
         columns = [list(map(read, thawed)) for read in _WATCHED]
-        return columns, [list(map(id, params)) for params in self.updater.parameters()]
+        return columns, [list(map(id, params)) for params in self.updater.parameters()], len(self._thawed_by_loss)
 
     def _check_engines(self, dtypes: Dtypes) -> None:
         for engine in self.engines:
@@ -82,31 +122,64 @@ class StepPlan:
     def _plan(self) -> None:
         listed, options, placements = self.updater.parameters(), self.options, self.layout._global.placements
         indices = self._trained_indices([param for params in listed for param in params])
-        params, thawed = [self.params[i] for i in indices], [param for param in self.params if param.requires_grad]
+        params, thawed = [self.params[i] for i in indices], list(filter(self._may_train, self.params))
         # FSDP reduces a unit in one dtype, with any parameters in it that this step does not train.
         bound = self._in_units.union(map(id, params))
         with_dtypes = [param for param in thawed if id(param) in bound]
         dtypes = grad_dtypes.dtypes_of(with_dtypes, options.grad_dtype, options.reduce_dtype)
         self._check_engines(dtypes)
         # Between scale() and apply() the parameters' own grad_dtypes are those that we set, which is no change.
-        places = [(id(param), param.dtype, param.device, param.stride()) for param in thawed]
+        places = [
+            (id(p), p.dtype, p.device, p.shape, p.stride(), id(p) in self._in_units and p.requires_grad) for p in thawed
+        ]
         planned_for = [list(map(id, own)) for own in listed], dtypes, places
         self.devices = {param.device for param in self.params}
         if planned_for == self._planned_for:
             return
         copied = frozenset(index for index in indices if placements[index].copied is not None)
-        self.trained, self._with_dtypes = Trained(indices, params, dtypes, copied), with_dtypes
+        self.trained, self._with_dtypes = (
+            Trained(indices, params, dtypes, copied, list(map(self._zero_sum_weight, indices))),
+            with_dtypes,
+        )
+        self.trained_ids = set(map(id, params))
+        self._frozen = [param for own in listed for param in own if id(param) not in self.trained_ids]
+        flattened = {id(param) for unit in self.flat_units for param in unit}
+        self.hidden_from_loss = [param for param in params if id(param) not in flattened]
+        self._opaque = [index for index in indices if dtensor.is_opaque(dtensor.local(self.params[index]))]
+        self.overlaps &= not self._opaque
+        narrow = [param for param in params if dtypes.kept(param).itemsize == 2]
+        self.in_16_bits = [] if optimizer_engines(self.engines) else narrow  # DeepSpeed adds up as it is configured.
         self.wholes = [placements[index].whole for index in indices]
         self.accumulated_by_autograd = [param for param in thawed if id(param) not in self._in_units]
         self.needs_every_backward = len(self.accumulated_by_autograd) < len(thawed)
         used = {options.grad_dtype, options.reduce_dtype, *dtypes.grads.values(), *(param.dtype for param in params)}
-        self._lacks_optimizer = bool(thawed and not listed)
-        self._has_fp16 = torch.float16 in used
-        self._syncs, self._verified, self._planned_for = {}, False, None
+        self.lacks_optimizer = bool(thawed and not listed)
+        self.has_fp16 = torch.float16 in used
+        self._syncs, self.verified, self._planned_for = {}, False, None
         for engine in self.engines:
             engine.set_dtypes(dtypes)
         self.updater.plan(self.trained)
         self._planned_for = planned_for
+
+    def _may_train(self, param: torch.Tensor) -> bool:
+        return param.requires_grad or id(param) in self._thawed_by_loss
+
+    def note_thawed(self) -> bool:
+        """After an attempt. Whether it has thawed some of the optimizers' parameters, which the next plan then has."""
+        thawed = [id(param) for param in self._frozen if param.requires_grad or param.grad is not None]
+        self._thawed_by_loss.update(thawed)
+        return bool(thawed)
+
+    def keep_refrozen(self) -> None:
+        """The user's own loop may thaw a parameter for its backward alone, and the optimizer would still step it."""
+        listed = itertools.chain(self.trained.params, self._frozen)
+        self._thawed_by_loss.update(id(param) for param in listed if not param.requires_grad and param.grad is not None)
+
+    def _zero_sum_weight(self, index: int) -> int:
+        """Among its copies, and among the ranks of its mesh. Each weight has its own multiple of them."""
+        placement, spread = self.layout._global.placements[index], self.layout._local.local_params[index].spread
+        among_pieces = own_zero_sum_weight(spread.ranks) if spread and spread.piece is not None else 0
+        return (zero_sum_weight(placement.position, len(placement.holders)) + 7 * among_pieces) * (placement.weight + 1)
 
     def _trained_indices(self, listed: list[torch.Tensor]) -> tuple[int, ...]:
         index = self.layout._index
@@ -116,7 +189,7 @@ class StepPlan:
                 "the optimizer and the Step after the model has been wrapped, sharded and moved to its device, and "
                 "pass Step a list of all modules that the optimizer trains."
             )
-        indices = tuple(sorted(index[id(param)] for param in listed if param.requires_grad))
+        indices = tuple(sorted(index[id(param)] for param in listed if self._may_train(param)))
         if twice := [first for first, second in itertools.pairwise(indices) if first == second]:
             raise ValueError(
                 f"'{self.name(twice[0])}' is in the optimizers twice, and would be stepped twice. List it once."
@@ -126,41 +199,26 @@ class StepPlan:
     def name(self, index: int) -> str:
         return self.layout._local.local_params[index].names[0]
 
-    def propose(self, checksum: int, *, scales_loss: bool) -> dict[str, int]:
-        """Renew the plan, and say what the ranks must settle before they compute gradients."""
-        self.renew()
-        if self._lacks_optimizer:
-            raise ValueError("This Step has no optimizer, so it can only evaluate. Pass one: Step(model, optimizer).")
-        return {
-            "changed": not self._verified,
-            "in_fp16": scales_loss or self._has_fp16 or any(engine.computes_in_fp16() for engine in self.engines),
-            "reduces_late": any(engine.reduces_late for engine in self.engines),
-            "highest_state": checksum,
-            "lowest_state": -checksum,
-        }
-
-    def accept(self, agreed: Mapping[str, int]) -> None:
-        """A collective if any rank has a new plan: copies must be trained on all their ranks, and from equal values."""
-        if agreed["highest_state"] != -agreed["lowest_state"]:
-            raise StepError(
-                "The ranks' Steps differ in their clip, other settings or history, so they would move the weights "
-                "differently. Pass the same arguments, and call load_state_dict(), on every rank."
+    def require_kept(self, snapshots: Iterable[Snapshot], consequence: str) -> None:
+        """Raise if a tensor was written that the snapshots have no copy of."""
+        for key in (key for snapshot in snapshots for key in snapshot.tensors.lost):
+            name = f"'{self.name(self.layout._index[key])}'" if isinstance(key, int) else describe(key)
+            raise RuntimeError(
+                f"{consequence}: loss_fn has changed {name} in place, which it had not been seen to do before, so "
+                "there is no copy of it. From now on there will be. To avoid this, change a clone, or do it outside "
+                "loss_fn."
             )
-        self.in_fp16, self.reduces_late = bool(agreed["in_fp16"]), bool(agreed["reduces_late"])
-        if not agreed["changed"]:
-            return
-        self._forget_shapes()
-        copies, (indices, params, dtypes, _) = self.layout._copies, self.trained
-        copies.check_same_choice({i: (dtypes.kept(p), dtypes.wire) for i, p in zip(indices, params, strict=True)})
-        # The step makes the gradients of copies equal, so only the weights can show that they are no copies.
-        fresh = [index for index in indices if index not in self._weights_checked]
-        copies.check_weights(fresh, [dtensor.local(self.params[index]) for index in fresh])
-        self._weights_checked.update(fresh)
-        self._verified = True
 
     def allowed(self, count: int) -> int:
         """The fewest microbatches, from `count` up, that the layout can run."""
         return count if self.pipeline is None else self.pipeline._allowed(count)
+
+    def prepare_engines(self) -> None:
+        """On all ranks, before each attempt."""
+        for engine in self.engines:
+            engine.prepare()
+        if self.pipeline is not None:
+            self.pipeline._prepare([self.layout._copies.device])
 
     def enforce_dtypes(self) -> None:
         """Until `clear_gradients`."""
@@ -176,6 +234,12 @@ class StepPlan:
 
     def finish_sums(self, sync: Sync) -> LocalGradients:
         """Sum over the data ranks, and what is partial or tied. Returns what this rank then holds."""
+        for index in self._opaque if self.layout._control.size > 1 else ():
+            if (grad := self.params[index].grad) is not None and dtensor.is_opaque(values := dtensor.local(grad)):
+                raise TypeError(
+                    f"The gradient of '{self.name(index)}' is a {type(values).__name__}, which cannot be summed over "
+                    "ranks. Have the subclass's backward return a plain tensor, or freeze the parameter."
+                )
         sync.finish()
         usages = [engine.usage() for engine in self.engines] if sync.mode == "driven" else []
         unused = sync.unused().union(*(usage.unused for usage in usages))
@@ -188,8 +252,16 @@ class StepPlan:
         reached = tuple(index for index, param in zip(indices, params, strict=True) if id(param) in used)
         return LocalGradients(tuple(indices[at] for at in held), present, [sync.factors[at] for at in held], reached)
 
-    def clear_gradients(self) -> None:
-        for param in self.params:
+    def idle_everywhere(self) -> list[Span]:
+        """Where the parameters lie that no rank's backward reached, and that are merged with others. A collective."""
+        own = {
+            f"{n}:{name}": span for n, engine in enumerate(self.engines) for name, span in engine.usage().idle.items()
+        }
+        told = self.layout._control.gather("finding unused parameters", list(own))
+        return [own[name] for name in set(own).intersection(*told) if own[name].length]
+
+    def clear_gradients(self, but: Container[int] = ()) -> None:
+        for param in [param for param in self.params if id(param) not in but] if but else self.params:
             param.grad = None
         for engine in self.engines:
             engine.clear_gradients()
@@ -207,7 +279,7 @@ class StepPlan:
         for engine in self.engines:
             engine.reset()
         reset_unlisted(self.layout._modules)
-        self._forget_shapes()
+        self.forget_shapes()
 
     def close(self) -> None:
         self.during_step.close()
@@ -217,6 +289,6 @@ class StepPlan:
         for _, sync in self._syncs.values():
             sync.free()
 
-    def _forget_shapes(self) -> None:
+    def forget_shapes(self) -> None:
         if self.pipeline is not None:
             self.pipeline._forget_shapes()

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from truestep._batch import tree
+from truestep._comm.c10d import CPU
 from truestep._layout.layout import Layout
 from truestep._reducers import Cat, Max, Mean, Min, Sum
 from truestep._torch import dtensor
@@ -18,6 +19,7 @@ from truestep._torch import dtensor
 Number: TypeAlias = "torch.Tensor | float"
 # A metric's name and the name of its reducer.
 Metric: TypeAlias = tuple[str, str]
+LOCAL_CAT = "local Cat"
 
 _FORMS = (
     "Return Mean(total, count) with the microbatch's summed loss and the number of tokens in it, for a mean over the "
@@ -54,20 +56,21 @@ class LocalResults:
             self.losses.append(self.kept(total, "The loss"))
             if isinstance(loss, Mean):
                 self.counts.append(self.kept(loss.count, "The loss's count"))
-        self.add_metrics(metrics, real=real, joining=False)
+                self.losses[-1] = _unless_nothing_counted(self.losses[-1], self.counts[-1])
+        self.add_metrics(metrics, real=real)
         if not isinstance(total, torch.Tensor) or not total.requires_grad:
             return None, is_mean
         self.differentiable = True
         return total.reshape(()), is_mean
 
-    def add_metrics(self, metrics: object, *, real: bool, joining: bool) -> None:
-        allowed = "Mean, Sum, Max, Min or Cat" if joining else "Mean, Sum, Max or Min"
+    def add_metrics(self, metrics: object, *, real: bool) -> None:
+        allowed = "Mean, Sum, Max, Min or Cat"
         if not isinstance(metrics, Mapping):
             raise TypeError(f"Metrics must be a dict of {allowed}, not {type(metrics).__name__}.")
         for name, metric in metrics.items():
             if not isinstance(name, str):
                 raise TypeError(f"A metric's name must be a string, not {name!r}.")
-            if not isinstance(metric, Mean | Sum | Max | Min) and not (joining and isinstance(metric, Cat)):
+            if not isinstance(metric, Mean | Sum | Max | Min | Cat):
                 raise TypeError(
                     f"The metric '{name}' is a {type(metric).__name__}. Wrap it in {allowed}, which says how "
                     "microbatches and ranks combine."
@@ -75,16 +78,17 @@ class LocalResults:
             # Also for padding: making a DTensor plain is a collective, which all ranks must make alike.
             values, weights = self._parts(name, metric)
             if real:
-                key = name, type(metric).__name__
+                key = name, LOCAL_CAT if isinstance(metric, Cat) and metric.local else type(metric).__name__
                 self.values[key] += values
                 self.weights[key] += weights
                 if isinstance(metric, Cat):
-                    self.joined[name].append(_joinable(name, metric.value))
+                    self.joined[name].append(_joinable(name, metric.value, None if metric.local else CPU))
 
     def _parts(self, name: str, metric: Mean | Sum | Max | Min | Cat) -> tuple[list[Number], list[Number]]:
         what = f"The metric '{name}'"
         if isinstance(metric, Mean):
-            return [self.kept(metric.total, what)], [self.kept(metric.count, f"The count of '{name}'")]
+            total, count = self.kept(metric.total, what), self.kept(metric.count, f"The count of '{name}'")
+            return [_unless_nothing_counted(total, count)], [count]
         if isinstance(metric, Cat):
             return [], []
         value = metric.value
@@ -143,9 +147,15 @@ class LocalResults:
         return (self.stacked([*self.values.get(metric, ()), -sign * math.inf]) * sign).max()
 
 
-def _joinable(name: str, value: object) -> object:
+def _unless_nothing_counted(total: Number, count: Number) -> Number:
+    """A mean over nothing, times its count, is NaN times 0."""
+    is_void = (total != total) & (count == 0)
+    return torch.where(is_void, 0.0, total).double() if isinstance(is_void, torch.Tensor) else 0.0 if is_void else total
+
+
+def _joinable(name: str, value: object, device: torch.device | None) -> object:
     if isinstance(value, torch.Tensor):
-        return torch.atleast_1d(dtensor.whole(value.detach())).to("cpu", copy=True)
+        return torch.atleast_1d(dtensor.whole(value.detach())).to(device, copy=True)
     if isinstance(value, list | tuple):
-        return tree.map_tensors(list(value), lambda tensor, _: tensor.detach().to("cpu", copy=True))
+        return tree.map_tensors(list(value), lambda tensor, _: tensor.detach().to(device, copy=True))
     raise TypeError(f"The metric '{name}' joins tensors or lists, not {type(value).__name__}.")

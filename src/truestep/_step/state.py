@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import logging
+import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,6 @@ from truestep._optimizers.wrappers import GradScalerScale
 from truestep._step import saved_masters
 from truestep._step.options import Options
 from truestep._step.plan import StepPlan
-from truestep._torch import dtensor
 from truestep.policies import AGC, AdaGC, AutoClip, LossScale, Norm, Spikes, Value, ZClip
 from truestep.policies._base import Clip
 from truestep.policies._fixed import Groups
@@ -90,6 +90,9 @@ class State:
     counters: Counters = field(default_factory=Counters)
     size: Sizer = field(default_factory=Sizer)
     evaluation_size: Sizer = field(default_factory=Sizer)
+    # Whether gradients that this Step had scaled overflowed in another Step, since its scale last moved.
+    overflowed_elsewhere: bool = False
+    _loaded_at: int | None = None
 
     @property
     def scale(self) -> float:
@@ -105,6 +108,12 @@ class State:
         return zlib.crc32(
             repr((self.counters, self.scale, self.clip, self.skip, options.max_skips, options.stats_every)).encode()
         )
+
+    def loaded_checksum(self) -> int | None:
+        """Of the policies' histories, in the step after they were loaded."""
+        if self._loaded_at != self.counters.steps:
+            return None
+        return zlib.crc32(json.dumps([policy and policy._state() for policy in self._policies().values()]).encode())
 
     def save(self, plan: StepPlan) -> dict[str, Any]:
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
@@ -131,13 +140,13 @@ class State:
             sizes = [Sizer(**_fields(saved[key], _SIZER)) for key in ("microbatch", "evaluation_microbatch")]
             histories = self._matched_histories(json.loads(saved["policies"]))
             copies = saved_masters.matched(saved.get("masters", {}), plan)
-        except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"This Step's state is damaged or incomplete: {error!r}.") from error
-        self.counters, (self.size, self.evaluation_size) = counters, sizes
+        self.counters, (self.size, self.evaluation_size), self._loaded_at = counters, sizes, counters.steps
         for policy, history in histories:
             policy._load(history)
         for masters, param, values in copies:
-            dtensor.local(masters.of(param)).copy_(values)
+            masters.load(param, values)
 
     def _matched_histories(self, saved: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         matched = []
@@ -149,7 +158,11 @@ class State:
                     "the Step as it was, or do not load its state."
                 )
             if policy is not None:
-                copy.copy(policy)._load(history)  # Raises if it is damaged.
+                _require_sound(history, keyword)
+                try:
+                    copy.copy(policy)._load(history)
+                except ValueError as error:
+                    raise TypeError(str(error)) from error
                 matched.append((policy, history))
         return matched
 
@@ -159,11 +172,26 @@ def _kind(policy: object) -> str | None:
     return None if policy is None else _KINDS.get(type(policy), type(policy).__name__)
 
 
+def _require_sound(history: object, name: str) -> None:
+    """A history holds norms, counts and scales, which are finite and not negative, and losses, which are finite."""
+    if isinstance(history, dict | list):
+        for key, value in history.items() if isinstance(history, dict) else ((name, item) for item in history):
+            _require_sound(value, key)
+    elif history is not None and not (
+        isinstance(history, int | float) and math.isfinite(history) and (history >= 0 or name == "loss")
+    ):
+        raise TypeError(f"{name} is {history!r}")
+
+
 def _saved(record: object, keys: Mapping[str, str]) -> dict[str, float]:
     return {key: getattr(record, name) for key, name in keys.items()}
 
 
 def _fields(saved: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    if wrong := [key for key, value in saved.items() if not isinstance(value, int | float) or not value >= 0]:
+    if wrong := [
+        key for key, value in saved.items() if not isinstance(value, int | float) or not 0 <= value < math.inf
+    ]:
         raise TypeError(f"{wrong[0]} is {saved[wrong[0]]!r}")
+    if broken := [key for key in keys if not key.startswith("count") and not isinstance(saved[key], int)]:
+        raise TypeError(f"{broken[0]} is {saved[broken[0]]!r}")
     return {name: saved[key] for key, name in keys.items()}

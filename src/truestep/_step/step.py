@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
@@ -24,21 +24,19 @@ from truestep._optimizers.plain import PlainUpdater
 from truestep._optimizers.updater import Updater
 from truestep._optimizers.wrappers import Wrappers
 from truestep._precision import divisor
-from truestep._recovery import intercept
+from truestep._recovery import intercept, watch
 from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
-from truestep._step import microbatches, options, own_loop, transport, update
+from truestep._step import agreement, microbatches, options, probe, update
+from truestep._step.own_loop import OwnLoop
 from truestep._step.plan import StepPlan
-from truestep._step.results import LocalResults, Metric
+from truestep._step.results import Metric
 from truestep._step.run import Run
 from truestep._step.state import State
 from truestep._step.totals import Flags, Totals
 from truestep._torch import aliases
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
-
-# Comparing copies reads all their weights, so it is done at steps 2, 4, 8 and so on, and then at this interval.
-_COMPARE_EVERY = 512
 
 
 class Step:
@@ -93,6 +91,7 @@ class Step:
                 require_layout(layout)
                 self.layout._require_model(model)
                 intercept.require_names()
+                watch.require_names()
                 checked = options.Options(
                     options.microbatch(microbatch), split, rows, max_skips, grad_dtype, reduce_dtype, stats_every
                 )
@@ -107,16 +106,15 @@ class Step:
                 for masters in updater.masters:
                     opened.callback(masters.release)
                 self._plan = StepPlan(model, self.layout, updater, checked)
+                self._own_loop = OwnLoop(self._plan, state)
             self.layout._make_groups(self.layout._routes.data)
             state.clip._bind(Weights(self.layout))
             self._guard = guard_of(self.layout._control).acquire()
-            for close in (self._guard.release, self._plan.close, wrappers.stop):
+            for close in (self._guard.release, self._plan.close, self._own_loop.close, wrappers.stop):
                 opened.callback(close)
             self._opened: contextlib.ExitStack | None = opened.pop_all()
         self._metrics: list[Metric] = []
         self._evaluation_metrics: list[Metric] = []
-        # The losses that `scale` was given since the last step, or None if it was not called.
-        self._scaled: LocalResults | None = None
 
     def __call__(self, loss_fn: Callable[..., object], batch: Any) -> Report:
         """Take one step on this data rank's share of the batch.
@@ -124,22 +122,22 @@ class Step:
         `loss_fn(microbatch)` returns a `Mean` or a `Sum`, or one of them and a dict of metrics. It may run extra
         times, for padding and retries. Gradients found on entry are discarded, and none are left behind.
         """
-        run = Run(batch, self._plan, self._state, self._propose)
+        run = Run(loss_fn, batch, self._plan, self._state, self._propose)
         with self._one_step(run.topic):
             self._plan.clear_gradients()
-            totals = self._checked(self._until_it_fits(self._train, loss_fn, run))
-            if not totals.flags.differentiable and (totals.count or totals.flags.sums):
-                raise ValueError("The loss has no gradient on any rank. Is it detached, or the whole model frozen?")
+            totals, metrics = self._until_it_fits(self._train, loss_fn, run)
             multiplier = run.multiplier(is_mean=bool(totals.flags.means))
             run.learn_from(totals)
             if not totals.is_finite:
                 run.restore(random=False)  # Running statistics would keep the NaN.
             loss = totals.summed_loss / (1 if totals.flags.sums else totals.count or math.nan)
-            report = self._update(totals, loss, multiplier)
+            report = self._update(totals, metrics, loss, multiplier)
             return dataclasses.replace(report, microbatch=run.largest, retries=run.retries)
 
-    def _until_it_fits(self, work: Callable[..., Totals | None], fn: Callable[..., object], run: Run) -> Totals:
-        """The only retry loop. It ends on all ranks alike: with totals, or with an error and the model as it was."""
+    def _until_it_fits(
+        self, work: Callable[..., Totals | None], fn: Callable[..., object], run: Run
+    ) -> tuple[Totals, dict[str, Any]]:
+        """The only retry loop. All ranks leave it with totals and metrics, or raise with the model as it was."""
         plan, size_before = self._plan, dataclasses.replace(run.sizer)
         release = plan.release if run.training else plan.reset_engines
         try:
@@ -153,25 +151,28 @@ class Step:
                 else:
                     totals = outcome.value or self._guard.once(functools.partial(self._reduce, run), release)
                     if not run.must_repeat(totals):
-                        return totals
+                        metrics = self._check(totals, needs_gradient=run.training)
+                        if probe.if_due(fn, run, totals, plan, self._guard):
+                            return totals, metrics
+                    del totals
                     plan.clear_gradients()
                     run.restore()
-                    del totals
                 del outcome
         except BaseException:
             vars(run.sizer).update(vars(size_before))  # A batch that was given up on says nothing about the next one.
+            run.put_back()
             raise
 
     def _train(self, loss_fn: Callable[..., object], run: Run) -> Totals | None:
         """One attempt. None if the reduction cannot be run twice, and so waits until all ranks have got this far."""
-        plan, cut = self._plan, run.start_attempt()
+        plan, (cut, passes) = self._plan, run.start_attempt(self._guard.call_log)
         plan.enforce_dtypes()
         run.sync = plan.sync("driven")
         early = run.sync.early if plan.overlaps and not plan.reduces_late else None
         reserved = plan.updater.reserve_state() if plan.options.microbatch is None else []
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                microbatches.run(loss_fn, cut, plan, run.take, self._guard.call_log, early)
+                microbatches.run(loss_fn, cut, plan, passes, early)
         finally:
             reserved.clear()
         return None if plan.reduces_late else self._reduce(run)
@@ -180,9 +181,7 @@ class Step:
         for engine in self._plan.engines:
             engine.reduce_late()
         gradients = self._plan.finish_sums(run.sync)
-        step = self._state.counters.steps + 1
-        compares = step % _COMPARE_EVERY == 0 or (step > 1 and step.bit_count() == 1)
-        weights = self.layout._copied_weights() if compares else None
+        weights = self.layout._copied_weights() if run.is_checked or self._plan.compares_weights else None
         return Totals(
             self.layout,
             run.results,
@@ -194,8 +193,8 @@ class Step:
             weights,
         ).all_reduce()
 
-    def _checked(self, totals: Totals) -> Totals:
-        """The totals with every metric in them, unless they show that the result would be wrong."""
+    def _check(self, totals: Totals, *, needs_gradient: bool = False) -> dict[str, Any]:
+        """Raise if the totals show that the result would be wrong. Returns the metrics."""
         if totals.flags.new_metrics:
             totals.name_new_metrics()
             self._guard.once(totals.all_reduce, self._plan.release)
@@ -204,44 +203,46 @@ class Step:
         except Exception:
             self._plan.release()  # Wrappers that ran out of order may have kept weights that they gathered wrongly.
             raise
-        return totals
+        if needs_gradient and not totals.flags.differentiable and (totals.count or totals.flags.sums):
+            raise ValueError("The loss has no gradient on any rank. Is it detached, or the whole model frozen?")
+        return totals.metrics()
 
-    def _update(self, totals: Totals, loss: float | None, multiplier: float) -> Report:
+    def _update(self, totals: Totals, metrics: dict[str, Any], loss: float | None, multiplier: float) -> Report:
         """Skip, or multiply once and step the optimizer. That is never retried."""
         plan, state = self._plan, self._state
         objective = update.objective(totals, loss, multiplier)
         reason, clipped = update.reason_to_skip(totals, objective, plan, state), objective.norm
         if reason is None:
-            step = functools.partial(update.clip_and_step, totals, objective, plan, state, self._guard)
+            idle = plan.idle_everywhere() if totals.flags.idle else []
+            step = functools.partial(update.clip_and_step, totals, objective, plan, state, self._guard, idle)
             note = "Some weights may have been updated and others not: restart from a checkpoint."
             with self._wrappers.stepping():
                 clipped = self._guard.once(step, plan.release, note)
-        report = update.finish(totals, objective, reason, clipped, plan, state)
+        report = update.finish(totals, objective, reason, clipped, metrics, plan, state)
         self._wrappers.finished(applied=report.applied)
         return report
 
     def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
 
-        It splits and recovers as a step does, with a size of its own. It does not call `model.eval()`.
+        It splits and recovers as a step does, with a size of its own. It does not call `model.eval()`, and leaves
+        the buffers as they were.
 
         >>> step = Step(model, microbatch=3)
         >>> step.evaluate(lambda microbatch: {"rows": Sum(len(microbatch["x"]))}, batch)
         {'rows': 4.0}
         """
-        run = Run(batch, self._plan, self._state, None)
+        run = Run(fn, batch, self._plan, self._state, None)
         self._require_ready(run.topic)
-        totals = self._checked(self._until_it_fits(self._forward, fn, run))
+        totals, metrics = self._until_it_fits(self._forward, fn, run)
         run.learn_from(totals)
-        results: dict[str, Any] = totals.metrics()
-        if any(kind == "Cat" and name in results for name, kind in self._evaluation_metrics):
-            results |= transport.join(self.layout._control, self.layout._global.reporting_ranks, run.results.joined)
-        return results
+        run.restore_buffers()
+        return metrics
 
     def _forward(self, fn: Callable[..., object], run: Run) -> Totals:
-        cut = run.start_attempt()
+        cut, passes = run.start_attempt(self._guard.call_log)
         with torch.no_grad():
-            microbatches.run(fn, cut, self._plan, run.take, self._guard.call_log)
+            microbatches.run(fn, cut, self._plan, passes)
         return Totals(
             self.layout,
             run.results,
@@ -258,15 +259,8 @@ class Step:
             raise TypeError(f"scale() takes a tensor, not {type(loss).__name__}. The count goes to apply(count=).")
         self._require_ready("scaling a loss")
         self._wrappers.start()
-        if self._scaled is None:
-            own_loop.start(self._plan)
-            self._scaled = LocalResults(self.layout)
-            self._plan.during_step.callback(setattr, self, "_scaled", None)
-        for engine in self._plan.engines:
-            engine.before_own_backward(self._plan.trained.dtypes)
-        if self.layout._global.stages == 1:  # torch's schedules also call the loss on made-up inputs, to learn shapes.
-            self._scaled.losses.append(self._scaled.kept(loss, "The loss"))
-        return divisor.scaled(loss, self._own_multiplier())
+        self._own_loop.note(loss)
+        return divisor.scaled(loss, self._own_loop.multiplier)
 
     def apply(self, count: torch.Tensor | float | None = None) -> Report:
         """Finish a step whose backwards the caller ran: reduce, check, clip, step, and clear the gradients.
@@ -279,36 +273,37 @@ class Step:
         >>> step.apply(count=4).applied
         True
         """
-        plan, layout = self._plan, self.layout._global
-        with self._one_step("applying gradients"):
-            results = own_loop.agree(plan, self._scaled, count, lambda: self._propose(counted=count is not None))
+        plan, loop, layout = self._plan, self._own_loop, self.layout._global
+        with self._one_step("applying gradients", own=True):
+            results, of_other = loop.agree(count, lambda: self._propose(counted=count is not None))
 
             def reduce() -> Totals:
                 aliases.separate_if_needed(plan.trained.params)
                 gradients = plan.finish_sums(plan.sync("mean" if count is None else "sum"))
-                flags = Flags(scaled=self._scaled is not None)
+                flags = Flags(scaled=loop.scaled is not None, settings=plan.updater.settings_checksum())
                 return Totals(self.layout, results, [], flags, gradients, self._norm_options()).all_reduce()
 
-            totals = self._checked(self._guard.once(reduce, plan.release))
-            if not totals.flags.scaled and self._state.scale != 1:
+            totals = self._guard.once(reduce, plan.release)
+            metrics, scaled = self._check(totals), bool(totals.flags.scaled)
+            if not scaled and of_other is None and self._state.scale != 1:
                 raise ValueError(
                     "This Step has a loss_scale, but no loss was scaled. Call step.scale(loss).backward()."
                 )
-            multiplier = self._own_multiplier() if totals.flags.scaled else 1.0
+            multiplier = loop.multiplier if scaled else of_other or 1.0
+            if of_other is None:
+                loop.leave_to_others(multiplier)
             if totals.count and math.isfinite(totals.count) and plan.in_fp16:
                 self._state.counters.count = totals.count
+            if not totals.is_finite:
+                loop.undo_skipped_step()
             loss = totals.summed_loss / (len(layout.data) if count is None else totals.count or math.nan)
-            return self._update(totals, loss if totals.flags.scaled and layout.stages == 1 else None, multiplier)
-
-    def _own_multiplier(self) -> float:
-        return self._state.scale / divisor.near(self._state.counters.count)
+            return self._update(totals, metrics, loss if scaled and layout.stages == 1 else None, multiplier)
 
     def _propose(self, *, counted: bool = False) -> Mapping[str, int]:
         """`counted`: the user's own backwards were of sums, and `apply` has their count."""
         self._wrappers.check(counted=counted)
         self._wrappers.start()
-        checksum = self._state.checksum(self._plan.options)
-        return self._plan.propose(checksum, scales_loss=self._state.loss_scale is not None)
+        return agreement.propose(self._plan, self._state)
 
     def _norm_options(self) -> NormOptions:
         every = self._plan.options.stats_every
@@ -321,14 +316,14 @@ class Step:
         self._guard.device = self.layout._copies.device
 
     @contextlib.contextmanager
-    def _one_step(self, topic: str) -> Iterator[None]:
-        """However a step ends, it leaves no gradients behind."""
+    def _one_step(self, topic: str, *, own: bool = False) -> Iterator[None]:
+        """However a step ends, it leaves no gradients behind. `own`: the user ran the backward."""
         self._require_ready(topic)
         try:
             yield
         finally:
             self._wrappers.stop()
-            self._plan.clear_gradients()
+            self._own_loop.end_step(own=own)
 
     def state_dict(self) -> dict[str, Any]:
         """The policies, loss scale, master weights, counters and microbatch sizes. Not a collective.
@@ -349,6 +344,12 @@ class Step:
         opened, self._opened = self._opened, None
         if opened is not None:
             opened.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Step cannot be pickled or copied, as it is tied to its model and its process groups. Save "
+            "step.state_dict(), and build the Step in the process that uses it."
+        )
 
     def __enter__(self) -> Step:
         return self

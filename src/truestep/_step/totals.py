@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from truestep import _kernels
-from truestep._comm.checksums import zero_sum_weight
+from truestep._comm.checksums import PRIME, zero_sum_weight
 from truestep._errors import LayoutError, StepError
 from truestep._layout.layout import Layout
 from truestep._norm.sums import LocalGradients, NormOptions, Sums, local_sums
-from truestep._step.results import LocalResults, Metric, Number
+from truestep._step import transport
+from truestep._step.results import LOCAL_CAT, LocalResults, Metric, Number
 
 N = TypeVar("N")
 
@@ -27,6 +28,15 @@ class Flags(NamedTuple):
     sent_too_soon: float = 0
     # Sums to zero if the ranks ran their wrappers' units in one order.
     unit_order: float = 0
+    # Whether a frozen parameter of the optimizers was thawed, or some that are merged with others went unused.
+    thawed: float = 0
+    idle: float = 0
+    # Whether new code ran in the backward, whether a tensor was written that has no copy, and whether there was fp16.
+    probe_due: float = 0
+    lost: float = 0
+    saw_fp16: float = 0
+    # A multiple of `PRIME` if each weight has the same learning rate and decay on all its ranks.
+    settings: float = 0
     # Whether `Step.scale` was called.
     scaled: float = 0
     # These are read from the results: the kinds of loss, and whether one of the metrics had no room in the vector.
@@ -155,8 +165,10 @@ class Totals:
     def is_finite(self) -> bool:
         return math.isfinite(self.sums.total + self._scalars.loss + self._scalars.count)
 
-    def metrics(self) -> dict[str, float]:
-        found, extremes = {}, iter(self._extremes)
+    def metrics(self) -> dict[str, Any]:
+        """A collective if there is a `Cat` that is not local."""
+        found, extremes, parts = dict[str, Any](), iter(self._extremes), self.results.joined
+        kinds = {name: kind for (name, kind), _, _, present in self._by_metric if present}
         for (name, kind), value, weight, present in self._by_metric:
             if kind == "Mean":
                 value = value / weight if weight else math.nan
@@ -165,8 +177,12 @@ class Totals:
             elif kind in ("Max", "Min"):
                 extreme = next(extremes) * (1 if kind == "Max" else -1)
                 value = math.nan if value else extreme
-            if present:
+            if present and kind == LOCAL_CAT:
+                found[name] = transport.concatenated(name, parts.get(name, []))
+            elif present:
                 found[name] = value
+        if "Cat" in kinds.values():
+            found |= transport.join(self.layout, {name: own for name, own in parts.items() if kinds[name] == "Cat"})
         return found
 
     def check(self) -> None:
@@ -176,6 +192,11 @@ class Totals:
             raise StepError(
                 "The ranks ran different FSDP units or ZeRO 3 modules, or in different orders, and so exchanged the "
                 "wrong weights. Run each on every rank: give an idle one a dummy input and add 0 × its output."
+            )
+        if flags.settings % PRIME:
+            raise StepError(
+                "The ranks' optimizers have different learning rates or weight decays for one weight, so they would "
+                "move it differently. Change them alike on every rank: a scheduler must see the same values on all."
             )
         if self.weights is not None and abs(sums.weight_drift) > 1e-12 * sums.weight_size:
             copies.check_drift(*self.weights)

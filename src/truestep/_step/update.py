@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from truestep._norm.gradients import Gradients
 from truestep._norm.stats import stats_of
@@ -13,6 +13,7 @@ from truestep._step.plan import StepPlan
 from truestep._step.state import State
 from truestep._step.totals import Totals
 from truestep._torch.autocast import without_autocast
+from truestep._torch.optimizers import Span
 
 
 class Objective(NamedTuple):
@@ -35,6 +36,8 @@ def reason_to_skip(totals: Totals, objective: Objective, plan: StepPlan, state: 
     """In words that are the same on every rank. A collective if the loss is not finite."""
     if not totals.flags.sums and not totals.count:
         return "empty batch (nothing was counted on any rank)"
+    if totals.is_finite and not any(totals.sums.reached):
+        return "no gradient (the loss reached none of the optimizer's parameters)"
     if totals.is_finite:
         return None if state.skip is None else state.skip._reason(objective.loss, objective.norm)
     names = totals.sums.nonfinite()
@@ -49,7 +52,9 @@ def reason_to_skip(totals: Totals, objective: Objective, plan: StepPlan, state: 
     return f"non-finite loss{where}" + (f"; non-finite gradient in {listed}" if names else "")
 
 
-def clip_and_step(totals: Totals, objective: Objective, plan: StepPlan, state: State, guard: Guard) -> float:
+def clip_and_step(
+    totals: Totals, objective: Objective, plan: StepPlan, state: State, guard: Guard, idle: list[Span]
+) -> float:
     """Returns the norm after clipping."""
     reached = list(map(totals.sums.reached.__getitem__, plan.wholes))
     with without_autocast(), plan.updater.hand_over(totals.gradients, reached) as local:
@@ -57,18 +62,25 @@ def clip_and_step(totals: Totals, objective: Objective, plan: StepPlan, state: S
         state.clip._clip(gradients)
         # A policy's collective may have been answered by the stand-in of a rank that failed.
         guard.call_log.check()
-        plan.updater.step(local)
+        plan.updater.step(local, idle)
     return gradients.clipped_norm
 
 
 def finish(
-    totals: Totals, objective: Objective, reason: str | None, clipped: float, plan: StepPlan, state: State
+    totals: Totals,
+    objective: Objective,
+    reason: str | None,
+    clipped: float,
+    metrics: dict[str, Any],
+    plan: StepPlan,
+    state: State,
 ) -> Report:
     """Move the loss scale and the counters on. Raises if too many steps in a row were skipped."""
     scale = state.scale
     plan.updater.record(applied=reason is None, norm=objective.norm, loss=objective.loss)
     if state.loss_scale is not None and (reason is None or not totals.is_finite):
-        state.loss_scale._update(overflow=not totals.is_finite)
+        state.loss_scale._update(overflow=not totals.is_finite or state.overflowed_elsewhere)
+        state.overflowed_elsewhere = False
     state.counters.count_step(reason, plan.options.max_skips, logs=plan.layout._control.index == 0)
     return Report(
         loss=objective.loss,
@@ -80,6 +92,6 @@ def finish(
         loss_scale=scale,
         microbatch=None,
         retries=0,
-        metrics=totals.metrics(),
+        metrics=metrics,
         stats=None if totals.sums.zeros is None else stats_of(totals.sums, objective.unscale),
     )

@@ -142,6 +142,26 @@ def like(reference: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return DTensor(values, spec, requires_grad=False)
 
 
+def is_opaque(tensor: torch.Tensor) -> bool:
+    """Whether its class computes every operator itself, as DTensor and quantised tensors do."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The address of its memory, or 0 if it has none of its own."""
+    values = local(tensor)
+    return values.untyped_storage().data_ptr() if has_memory(values) else 0
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return not is_opaque(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def placed_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether their local values can be added as they are."""
+    return len({each.placements if isinstance(each, DTensor) else () for each in (first, second)}) == 1
+
+
 def whole(value: torch.Tensor) -> torch.Tensor:
     """A loss or metric as a plain tensor, still attached to its graph."""
     value = value.full_tensor() if isinstance(value, DTensor) else value

@@ -9,7 +9,6 @@ from truestep._optimizers.frameworks import require_installed
 require_installed("lightning")
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -23,17 +22,18 @@ from torch import nn
 
 from truestep import _kernels
 from truestep._compat import assign, framework_names
-from truestep._errors import StepError
 from truestep._layout.layout import Layout
-from truestep._norm.clip import clip_grad_norm_, grad_norm
+from truestep._norm.clip import clip_grad_norm_, clip_grad_value_, grad_norm
 from truestep._optimizers.lightning import before_optimizer_step, log_unless_taken
 from truestep._optimizers.wrappers import GradScalerScale
+from truestep._recovery.snapshot import Snapshot
+from truestep._recovery.tensors import Writes
+from truestep._step.state import Counters
 from truestep._torch import aliases, dtensor
 from truestep.policies._base import whole_number
 
 __all__ = ["TruestepPrecision"]
 
-_logger = logging.getLogger("truestep")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
@@ -80,7 +80,9 @@ class TruestepPrecision(FSDPPrecision):
         self._device_type = "cpu"
         self._model: nn.Module | None = None
         self._layout: Layout | None = None
-        self._scale, self._skips = 1.0, 0
+        self._scale, self._counters = 1.0, Counters()
+        # From before the first forward of the step under way.
+        self._buffers: Snapshot | None = None
         # Since the last backward: the optimizers whose gradients are unscaled, each with its norm once that is known.
         self._norms: dict[int, torch.Tensor | None] = {}
 
@@ -99,11 +101,18 @@ class TruestepPrecision(FSDPPrecision):
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        self._model = self._layout = None  # A Trainer that spawns its ranks is pickled, and process groups cannot be.
+        self._model = self._layout = self._buffers = (
+            None  # A Trainer that spawns its ranks is pickled, and process groups cannot be.
+        )
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         # The inherited cast to float32 would ruin complex, float64 and frozen 16-bit tensors.
         return module if self.precision == "32-true" else super().convert_module(module)
+
+    def train_step_context(self) -> contextlib.AbstractContextManager[Any]:  # type: ignore[override]
+        if self._buffers is None and self._model is not None:
+            self._buffers = Snapshot(Writes(), [layer for layer in self._model.modules() if layer._buffers], [])
+        return super().train_step_context()
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision in _AUTOCAST:
@@ -125,8 +134,7 @@ class TruestepPrecision(FSDPPrecision):
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
         self._norm(optimizer)  # Clamping would hide an infinity.
-        for grad in _local_grads(self._unscaled(optimizer)[0]):
-            grad.clamp_(-clip_val, clip_val)
+        clip_grad_value_(self._unscaled(optimizer)[0], clip_val)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
@@ -141,11 +149,13 @@ class TruestepPrecision(FSDPPrecision):
         log_unless_taken(model, name, norm)
         if self.scaler is not None:
             GradScalerScale(self.scaler)._update(overflow=not math.isfinite(norm))
-        if not math.isfinite(norm):
-            self._skip(model)
-            return result
-        self._skips = 0
-        return optimizer.step(closure=_only_once(result, optimizer), **kwargs)
+        buffers, self._buffers = self._buffers, None
+        if buffers is not None and not math.isfinite(norm):
+            buffers.restore_buffers()
+        self._counters.steps = model.global_step
+        reason = None if math.isfinite(norm) else "non-finite gradient"
+        self._counters.count_step(reason, self._max_skips, logs=model.trainer.is_global_zero)
+        return result if reason else optimizer.step(closure=_only_once(result, optimizer), **kwargs)
 
     def _unscaled(self, optimizer: Any) -> tuple[list[torch.Tensor], Layout]:
         """The optimizer's parameters, their gradients complete and free of the loss scale. A collective."""
@@ -167,16 +177,6 @@ class TruestepPrecision(FSDPPrecision):
         if (norm := self._norms[_key(optimizer)]) is None:
             norm = self._norms[_key(optimizer)] = grad_norm(params, layout=layout)
         return norm
-
-    def _skip(self, model: LightningModule) -> None:
-        self._skips += 1
-        if model.trainer.is_global_zero:
-            _logger.warning("Skipped step %d: non-finite gradient.", model.global_step)
-        if self._skips > self._max_skips:
-            raise StepError(
-                f"{self._skips} steps in a row were skipped for non-finite gradients. The weights are those of the "
-                "last applied step. Check the data and the learning rate, or raise max_skips."
-            )
 
 
 def _only_once(result: Any, optimizer: Any) -> Callable[[], Any]:

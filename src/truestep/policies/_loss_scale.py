@@ -75,5 +75,5 @@ class LossScale:
             return
         scale, quiet, overflows = float(state["scale"]), int(state["quiet"]), int(state["overflows"])
         if not 0 < scale < math.inf:
-            raise ValueError(f"This Step's state is damaged: its loss scale is {scale}.")
+            raise ValueError(f"its loss scale is {scale}")
         self.scale, self._quiet, self._overflows = max(scale, self._floor), quiet, overflows

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,27 +59,3 @@ def has_seen_gradients(optimizer: torch.optim.Optimizer) -> bool:
             if any(moment.shape == master.shape and (moment.abs() > bound).any() for moment in moments):
                 return True
     return False
-
-
-@contextlib.contextmanager
-def held_still(optimizer: torch.optim.Optimizer, idle: Sequence[tuple[torch.Tensor, Slot]]) -> Iterator[None]:
-    """Undo the decay and momentum that an optimizer applies to slots of a master whose gradient is only zeros."""
-
-    def tensors(master: torch.Tensor) -> dict[str, torch.Tensor]:
-        state = {"": master, **optimizer.state.get(master, {})}
-        return {
-            name: value
-            for name, value in state.items()
-            if isinstance(value, torch.Tensor) and value.shape == master.shape and value.is_floating_point()
-        }
-
-    before = [{name: slot.of(value).clone() for name, value in tensors(master).items()} for master, slot in idle]
-
-    def restore(*_: object) -> None:
-        for (master, slot), saved in zip(idle, before, strict=True):
-            for name, value in tensors(master).items():
-                slot.of(value).copy_(saved.get(name, value.new_zeros(())))
-
-    # A hook, since DeepSpeed copies each master to the model straight after stepping it.
-    with optimizer.register_step_post_hook(restore) if idle else contextlib.nullcontext():
-        yield

@@ -15,9 +15,11 @@ from typing import Any, Literal
 import torch
 
 from truestep._comm import c10d
+from truestep._comm.checksums import own_zero_sum_weight
 from truestep._compat import assign, patch
 from truestep._engines.base import Dtypes, OptimizerEngine, Scaler, Wrapping
-from truestep._engines.deepspeed.masters import FlatMaster, Slot, has_seen_gradients, held_still
+from truestep._engines.deepspeed.masters import FlatMaster, Slot, has_seen_gradients
+from truestep._torch.optimizers import Span, held_still
 
 
 def nothing(*_: object, **__: object) -> None:
@@ -34,6 +36,7 @@ class Zero0(OptimizerEngine):
         self.has_optimizer = self._inner is not None and type(self._inner).__name__ != "DummyOptim"
         self._group = engine.seq_data_parallel_group
         self._ranks = tuple(sorted(c10d.ranks_of(self._group)))
+        self.zero_sum_weight = own_zero_sum_weight(self._ranks)
         self.configured_clip = engine._config._param_dict.get("gradient_clipping") or None
         self._last = self._in_backward = False
         self._idle: list[tuple[torch.Tensor, Slot]] = []
@@ -66,6 +69,9 @@ class Zero0(OptimizerEngine):
 
     def optimizers(self) -> list[object]:
         return [self._wrapper, self._inner, self._engine.basic_optimizer]
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        return list(self._inner.param_groups)
 
     def master_optimizer(self) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = self._inner
@@ -158,7 +164,7 @@ class Zero0(OptimizerEngine):
             self._wrapper.refresh_fp32_params()
 
     def step(self) -> None:
-        with held_still(self._inner, self._idle):
+        with held_still(self._inner, [Span(master, slot.offset, slot.length) for master, slot in self._idle]):
             self._step_and_publish()
 
     def _step_and_publish(self) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from truestep._comm import c10d
-from truestep._comm.checksums import Order, own_zero_sum_weight
+from truestep._comm.checksums import Order
 from truestep._compat import assign, patch, wrap
 from truestep._engines.base import Dtypes, Usage
 from truestep._engines.deepspeed.masters import FlatMaster, slot_in
@@ -21,12 +21,12 @@ from truestep._engines.deepspeed.zero0 import nothing
 
 
 class Zero3(Partitioned):
-    communicates_in_backward = True
+    communicates_in_backward = gathers_weights = True
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._gatherer = getattr(self._wrapper, "parameter_offload", self._wrapper)
-        self._zero_sum_weight, self._order = own_zero_sum_weight(self._ranks), Order()
+        self._order = Order()
         # The gathers that a failed attempt left running. They write to their buffers until the ranks have caught up.
         self._abandoned: list[object] = []
 
@@ -65,18 +65,20 @@ class Zero3(Partitioned):
         self._order, coordinator = Order(), self._gatherer.get_param_coordinator()
         with super().attempt(dtypes), wrap(coordinator, fetch_sub_module=self._fetch), contextlib.ExitStack() as stack:
             if self.has_optimizer:
+                # If loss_fn calls it, the next gradients would replace the earlier microbatches'.
+                stack.enter_context(patch(self._wrapper, zero_grad=nothing))
                 stack.enter_context(wrap(self._wrapper, reduce_ready_partitions_and_remove_grads=self._send))
             yield
 
     def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
         if module._parameters or getattr(module, "_z3_leaf", False):
-            self._order.note(f"module {module.ds_id}", self._zero_sum_weight)
+            self._order.note(f"module {module.ds_id}", self.zero_sum_weight)
         fetch(module, forward=forward)
 
     def _send(self, send: Callable[..., None], param: Any) -> None:
         if param.grad is not None:
             self._reached.add(id(param))
-            self._order.note(f"gradient {param.ds_id}", self._zero_sum_weight)
+            self._order.note(f"gradient {param.ds_id}", self.zero_sum_weight)
         send(param)
 
     def usage(self) -> Usage:

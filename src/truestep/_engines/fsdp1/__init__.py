@@ -21,6 +21,7 @@ from truestep._engines.base import Dtypes, Engine, Piece, Reduction, Usage, Wrap
 from truestep._engines.fsdp1.flat import FlatTensor
 from truestep._engines.fsdp1.lost_gradients import LostGradientFixes
 from truestep._engines.fsdp1.unit import Unit
+from truestep._torch.optimizers import Span
 
 
 def find(modules: Iterable[nn.Module]) -> list[Engine]:
@@ -40,7 +41,7 @@ def is_piece(param: torch.Tensor) -> bool:
 
 class Fsdp1(Engine):
     name = "FSDP1"
-    communicates_in_backward = True
+    communicates_in_backward = gathers_weights = True
 
     def __init__(self, states: list[Any]) -> None:
         torch_names.FSDP1_MODULE.require(*states)
@@ -49,6 +50,7 @@ class Fsdp1(Engine):
         self._states = states
         self._units: list[Unit] = []
         self._reached: set[int] = set()
+        self._reached_merged: set[tuple[int, int]] = set()
         self._order = Order()
         by_groups: dict[object, Wrapping] = {}
         for state in (state for state in states if state._handle is not None):
@@ -135,7 +137,7 @@ class Fsdp1(Engine):
 
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
-        self._reached, self._order = set(), Order()
+        self._reached, self._reached_merged, self._order = set(), set(), Order()
         with self.in_own_loop(dtypes), contextlib.ExitStack() as stack:
             for state in self._states:
                 stack.enter_context(patch(state, _sync_gradients=True))
@@ -165,6 +167,10 @@ class Fsdp1(Engine):
         self, unit: Unit, take_turn: Callable[[], None], use_views: Callable[..., None], as_params: bool
     ) -> None:
         use_views(as_params=as_params)
+        # Also in the backward, for which a reentrant checkpoint is given new views.
+        for index, info in enumerate(() if unit.handle._use_orig_params or as_params else unit.flat._param_infos):
+            if (view := getattr(info.module, info.param_name)).requires_grad:
+                view.register_hook(functools.partial(self._note_merged, (id(unit), index)))
         if unit.handle._training_state != HandleTrainingState.FORWARD:
             return
         unit.require_lazy_names()
@@ -177,6 +183,10 @@ class Fsdp1(Engine):
     def _note(self, param: int, grad: torch.Tensor | None) -> None:
         if grad is not None:
             self._reached.add(param)
+
+    def _note_merged(self, key: tuple[int, int], grad: torch.Tensor | None) -> None:
+        if grad is not None:
+            self._reached_merged.add(key)
 
     def holds_unreduced(self) -> bool:
         return any(unit.holds_unreduced() for unit in self._units)
@@ -193,7 +203,14 @@ class Fsdp1(Engine):
 
     def usage(self) -> Usage:
         reached = self._reached.union(*(fixes.reached for fixes in self._fixes))
-        return Usage(self._originals - reached, reached, self._order.checksum)
+        idle = {
+            f"{number}:{unit.flat._fqns[index]}": Span(unit.flat, info.offset_in_shard or 0, info.numel_in_shard or 0)
+            for number, unit in enumerate(self._units)
+            if not unit.handle._use_orig_params and unit.flat.requires_grad
+            for index, info in enumerate(unit.flat._shard_param_infos)
+            if (id(unit), index) not in self._reached_merged
+        }
+        return Usage(self._originals - reached, reached, self._order.checksum, idle)
 
     def clear_gradients(self) -> None:
         for unit, fixes in zip(self._units, self._fixes, strict=True):

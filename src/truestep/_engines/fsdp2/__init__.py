@@ -17,6 +17,7 @@ from truestep._compat import assign, patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 from truestep._engines.fsdp2.reset import reset_group, reset_state
 from truestep._engines.fsdp2.unit import Unit
+from truestep._torch import dtensor
 
 
 def find(modules: Sequence[nn.Module]) -> list[Engine]:
@@ -47,9 +48,16 @@ def _param_groups(state: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+def _changed_when_gathered(unit: Unit) -> ValueError:
+    return ValueError(
+        f"The forward of {type(unit.group.modules[0]).__name__} changes a weight in place, but under FSDP2 that is a "
+        "gathered copy, and the change would be lost. Change the weight after the step instead."
+    )
+
+
 class Fsdp2(Engine):
     name = "FSDP2"
-    communicates_in_backward = True
+    communicates_in_backward = gathers_weights = True
 
     def __init__(self, states: list[Any], root: nn.Module | None = None) -> None:
         torch_names.FSDP2_GROUPS.require(*states)
@@ -60,6 +68,8 @@ class Fsdp2(Engine):
         self._unit_of = {id(param.sharded_param): unit for unit in self._units for param in unit.group.fsdp_params}
         self._order = Order()
         self._names_checked = False
+        # The units whose forward is under way, with their gathered weights and the versions of those.
+        self._in_forward: dict[Unit, list[tuple[torch.Tensor, int]]] = {}
 
     def require_names(self) -> None:
         if self._states and not self._names_checked:
@@ -89,6 +99,7 @@ class Fsdp2(Engine):
         self.require_names()
         for unit in self._units:
             unit.check_names(dtypes)
+            unit.grad_dtype(dtypes)  # Raises if the unit has several.
             if unit.group._all_reduce_hook is not None:
                 raise ValueError(
                     "Step cannot tell what FSDP's all-reduce hook does to the gradients. Remove the hook, and give "
@@ -103,12 +114,12 @@ class Fsdp2(Engine):
 
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
-        self._order = Order()
+        self._order, self._differentiated, self._in_forward = Order(), False, {}
         with contextlib.ExitStack() as stack:
             for context in {id(state._state_ctx): state._state_ctx for state in self._states}.values():
                 stack.enter_context(patch(context, is_last_backward=True))
             for unit in self._units:
-                unit.owes_reduction, unit.used, unit.filled = False, set(), set()
+                unit.owes_reduction, unit.widens, unit.used, unit.filled = False, False, set(), set()
                 settings = patch(
                     unit.group,
                     reduce_grads=True,
@@ -117,17 +128,48 @@ class Fsdp2(Engine):
                     gradient_divide_factor=None,
                 )
                 stack.enter_context(settings)
-                stack.enter_context(wrap(unit.group, pre_forward=functools.partial(self._pre_forward, unit)))
+                before, after = functools.partial(self._pre_forward, unit), functools.partial(self._post_forward, unit)
+                stack.enter_context(wrap(unit.group, pre_forward=before, post_forward=after))
                 stack.enter_context(unit.keeping(dtypes, functools.partial(self._reduce, unit)))
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if not self._differentiated or "storage" not in str(error).lower():
+                    raise
+                raise ValueError(
+                    "loss_fn takes a gradient with create_graph=True, as a gradient penalty does, but FSDP2 frees the "
+                    "weights after each backward, and so cannot differentiate it. Wrap that model in DDP instead."
+                ) from error
 
     def _pre_forward(self, unit: Unit, pre_forward: Callable[..., Any], *args: Any) -> Any:
         self._order.note(unit.index, unit.zero_sum_weight)
+        self._in_forward.pop(unit, None)
         inputs = pre_forward(*args)
         unit.require_lazy_names()
+        # Autocast keeps its casts by the tensor, which FSDP reuses. One made under no_grad would serve here, with no
+        # graph.
+        torch.clear_autocast_cache()
+        if torch.is_grad_enabled():
+            self._in_forward[unit] = [(weight, weight._version) for weight in unit.gathered()]
         return inputs
 
+    def _post_forward(self, unit: Unit, post_forward: Callable[..., Any], *args: Any) -> Any:
+        if any(weight._version != version for weight, version in self._in_forward.pop(unit, ())):
+            raise _changed_when_gathered(unit)
+        return post_forward(*args)
+
+    def before_write(self, storage: int) -> None:
+        for unit, weights in self._in_forward.items():
+            if storage and any(dtensor.storage_of(weight) == storage for weight, _ in weights):
+                raise _changed_when_gathered(unit)
+
+    def widen_sums(self) -> None:
+        for unit in self._units:
+            unit.widens = True
+
     def _reduce(self, unit: Unit, reduce: Callable[[], None]) -> None:
+        self._in_forward.pop(unit, None)  # A checkpoint stops its second forward early.
+        self._differentiated |= unit.has_run() and torch.is_grad_enabled()
         # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
         if unit.group.reduce_grads and (unit.owes_reduction or unit.has_run()):
             self._order.note(unit.index, unit.zero_sum_weight)

@@ -37,7 +37,7 @@ class Unit:
         self.ranks = tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist()))
         self.zero_sum_weight = own_zero_sum_weight(self.ranks)
         self.ids = frozenset(id(param.sharded_param) for param in group.fsdp_params)
-        self.owes_reduction = False
+        self.owes_reduction = self.widens = False
         self.used: set[int] = set()
         self.filled: set[int] = set()
         self._lazy_names_checked = self._dtype_names_checked = False
@@ -148,6 +148,10 @@ class Unit:
             if unsharded is not None and unsharded.grad_dtype != (dtype or unsharded.dtype):
                 unsharded.grad_dtype = dtype or unsharded.dtype
 
+    def gathered(self) -> list[torch.Tensor]:
+        weights = [param._unsharded_param for param in self.group.fsdp_params] if self.group.is_unsharded else []
+        return [weight for weight in weights if not weight.is_inference()]
+
     def has_run(self) -> bool:
         """Whether the backward now running has reached this unit."""
         return bool(self.group._training_state != TrainingState.IDLE)
@@ -191,7 +195,7 @@ class Unit:
     def _kept_dtype(self) -> torch.dtype:
         sharded = self.trainable()[0].sharded_param
         dtype: torch.dtype = sharded.grad_dtype or wire.at_least_fp32(sharded.dtype)
-        return dtype
+        return wire.at_least_fp32(dtype) if self.widens else dtype
 
     def _fill_missing_gradients(self) -> None:
         missing, dtype = [], None

@@ -25,8 +25,10 @@ from truestep._torch.autocast import without_autocast
 
 _REMEMBERED_SHAPES = 4096
 
-# Given the stage's module, if there are stages, and the microbatch's index.
-AroundForward: TypeAlias = "Callable[[nn.Module | None, int], contextlib.AbstractContextManager[None]]"
+# Given the stage's module, and the microbatch's index. It yields a function to call with the output.
+AroundForward: TypeAlias = (
+    "Callable[[nn.Module | None, int], contextlib.AbstractContextManager[Callable[[object], None]]]"
+)
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Job:
     # Given the last stage's output and the microbatch's index, returns what to call backward on.
     loss: Callable[[Any, int], torch.Tensor | None]
     around_forward: AroundForward
-    after_backward: Callable[[], None]
+    around_backward: Callable[[], contextlib.AbstractContextManager[None]]
     engines: Sequence[Engine]
     training: bool
     # Where stages leave each other the shapes of what they send, and what raises once that is in vain.
@@ -85,8 +87,8 @@ class Stage:
     def forward_one_chunk(self, index: int, *_: object, **__: object) -> Any:
         job = self.job
         args, kwargs = job.inputs[index] if self.is_first else (self._inputs[index], {})
-        with job.around_forward(self.submod, index):
-            output = self.submod(*args, **kwargs)
+        with job.around_forward(self.submod, index) as note:
+            note(output := self.submod(*args, **kwargs))
         if not job.training:
             self._inputs.pop(index, None)
         if self.is_last:
@@ -126,21 +128,20 @@ class Stage:
         if len(outputs) > 1 and (used := grads.pop()) is not None:
             kept = used.nonzero().flatten().tolist() or [0]
             outputs, grads = [outputs[i] for i in kept], [grads[i] for i in kept]
-        if outputs and full_backward:
-            torch.autograd.backward(outputs, grads)
-        elif outputs:
-            inputs = _differentiable(self._inputs.get(index, []))
-            self._second_halves[index] = split_backward.to_inputs(outputs, grads, inputs)
-        self.job.after_backward()
+        with self.job.around_backward():
+            if outputs and full_backward:
+                torch.autograd.backward(outputs, grads)
+            elif outputs:
+                inputs = _differentiable(self._inputs.get(index, []))
+                self._second_halves[index] = split_backward.to_inputs(outputs, grads, inputs)
 
     @without_autocast()
     def backward_weight_one_chunk(self, index: int, **_: object) -> None:
         if index in self._second_halves:
-            with contextlib.ExitStack() as stack:
+            with self.job.around_backward(), contextlib.ExitStack() as stack:
                 for engine in self.job.engines:
                     stack.enter_context(engine.resuming_backward(self.submod))
                 self._second_halves.pop(index)()
-            self.job.after_backward()
 
     def get_local_bwd_output(self, index: int) -> list[torch.Tensor | None]:
         inputs = _differentiable(self._inputs.pop(index, []))

@@ -6,14 +6,14 @@ import functools
 from unittest import mock
 
 import torch
-from _timing import CLOCKS, OwnClock, add_clock, hardware, ms, print_table, race
-from clip_cases import SHAPES, Case
+from _timing import CLOCKS, OwnClock, add_clock, hardware, ms, print_table, race, size
+from clip_cases import SHAPES, Case, peak_memory
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import truestep
 
-PARTS = ("optimizer", "model", "overhead", "host")
+PARTS = ("optimizer", "model", "overhead", "host", "adapters")
 
 
 def main():
@@ -38,6 +38,9 @@ def main():
     if "overhead" in options.only:
         rows = [tiny_model(layers, options) for layers in (1, 50, 500)]
         print_table("A whole step of 2 microbatches with next to no arithmetic, ms", header, rows)
+    if "adapters" in options.only:
+        header = ["loop", "first step, ms", "later steps, ms", "peak memory of the first step", "the frozen base"]
+        print_table("Adapters on a frozen base of 24 layers of 1024, 64 rows", header, adapters(options))
     if "host" in options.only:
         fixed = host_time(1, options)
         times = {2 * layers: host_time(layers, options) for layers in (100, 500, 2500)}
@@ -94,6 +97,42 @@ def tiny_model(layers, options):
     batch = torch.randn(4, 4, generator=torch.Generator().manual_seed(0)).to(options.device)
     name = f"{2 * layers:,} parameters"
     return compare(name, model, lambda model, rows: model(rows)[:, 0].sum(), batch, 1, 5 * options.rounds, options)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.down, self.up = (
+            nn.Linear(1024, 1024).requires_grad_(False),
+            nn.Linear(1024, 8),
+            nn.Linear(8, 1024),
+        )
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def adapters(options):
+    """A Step is ready to undo a forward's writes. That must cost no copy of the base, and next to no time."""
+    model = nn.Sequential(*(Adapted() for _ in range(24))).to(options.device)
+    params, batch = [p for p in model.parameters() if p.requires_grad], torch.randn(64, 1024, device=options.device)
+    optimizer = torch.optim.SGD(params, lr=1e-6, fused=True)
+
+    def by_hand():
+        (model(batch).square().sum() / len(batch)).backward()
+        nn.utils.clip_grad_norm_(params, 1.0).item()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def fresh_step():
+        step = truestep.Step(model, optimizer, clip=1.0)
+        return lambda: step(lambda rows: truestep.Mean(model(rows).square().sum(), len(rows)), batch)
+
+    later = race({"by hand": by_hand, "Step": fresh_step()}, 5 * options.rounds, options.clock, wait=options.wait)
+    base = size(sum(layer.base.weight.nbytes for layer in model))
+    for name, make in {"by hand": lambda: by_hand, "Step": fresh_step}.items():
+        first = min(race({name: make()}, 1, options.clock, wait=options.wait)[name] for _ in range(options.rounds))
+        yield [name, ms(first), ms(later[name]), size(peak_memory(make(), options.device)), base]
 
 
 def host_time(layers, options):

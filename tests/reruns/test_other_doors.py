@@ -307,6 +307,49 @@ def test_what_was_left_for_one_step_does_not_reach_another(closed):
     Oracle(small(), loss=squares).follow(whole.apply(8), rows())
 
 
+def halves(model, **options):
+    return [
+        Step(
+            model,
+            torch.optim.SGD(model[i].parameters(), lr=0),
+            **options | {"loss_scale": options.get("loss_scale") if i == 0 else None},
+        )
+        for i in (0, 2)
+    ]
+
+
+def norm_of_the_second_half():
+    model = small()
+    squares(model, rows())[0].backward()
+    return pytest.approx(grad_norm(model[2]).item() / 8)
+
+
+@pytest.mark.parametrize("scale", [None, 1024])
+def test_a_step_with_a_backward_of_its_own_takes_nothing_from_the_other(scale):
+    first, second = halves(model := small(), loss_scale=scale)
+    loss = -3 * squares(model, rows())[0]
+    (first.scale(loss) if scale else loss).backward()
+    first.apply(8)
+    squares(model, rows())[0].backward()
+    assert second.apply(8).grad_norm == norm_of_the_second_half()
+
+
+def test_a_driven_step_leaves_what_another_is_adding_up():
+    first, second = halves(model := small())
+    for x in rows().split(4):
+        second.scale(squares(model, x)[0]).backward()
+        first(loss_of(model), x)
+    assert second.apply(8).grad_norm == norm_of_the_second_half()
+
+
+def test_losses_with_two_scales_are_not_added_up():
+    first, second = halves(model := small(), loss_scale=1024)
+    for step in (first, second):
+        step.scale(squares(model, rows())[0]).backward()
+    with refused(model, "another loss scale"):
+        first.apply(8)
+
+
 def test_two_steps_that_cannot_share_a_backward_say_so():
     model = small(torch.bfloat16)
     first, second = (Step(model, sgd(model[index].parameters()), grad_dtype=torch.float32) for index in (0, 2))

@@ -148,6 +148,43 @@ def test_a_hook_that_ran_once_runs_again_when_its_work_is_undone():
     assert net.weight.tolist() == [[1, 1, 1]]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_has_its_buffers_put_back():
+    net = torch.jit.script(normalised())
+    step = Step(net, sgd(net.parameters()))
+    assert step(failing(lambda x: Mean(net(x).square().sum(), len(x)), [1]), torch.randn(8, 3)).retries == 1
+    step.scale(net(torch.full((8, 3), float("nan"))).sum()).backward()
+    assert not step.apply(8).applied
+    assert net.state_dict()["1.num_batches_tracked"] == 3
+
+
+def test_a_retry_thaws_what_the_failed_attempt_froze_and_keeps_a_hook_that_is_registered_once():
+    net, hooks = nn.Linear(3, 1), []
+    forward, before = failing(net, [1]), copy.deepcopy(net)
+
+    def loss_fn(x):
+        hooks[:] = hooks or [net.weight.register_hook(lambda grad: 0 * grad)]
+        was = net.bias.requires_grad
+        net.bias.requires_grad_(False)
+        forward(x)
+        net.bias.requires_grad_(was)
+        return Mean(net(x).sum(), len(x))
+
+    Step(net, torch.optim.SGD(net.parameters(), lr=1))(loss_fn, torch.ones(4, 3))
+    torch.testing.assert_close((net.weight, net.bias), (before.weight, before.bias - 1))
+
+
+def test_a_probe_undoes_state_that_the_first_forward_made():
+    def change(net, x):
+        net.seen = getattr(net, "seen", torch.zeros(()))
+        net.seen.data.add_(len(x))
+
+    net = Net(change)
+    net.layer.weight.register_hook(lambda grad: grad)
+    Step(net, sgd(net.layer.parameters()))(plain_loss(net), torch.ones(4, 3))
+    assert net.seen == 4
+
+
 def test_a_step_that_raises_leaves_the_model_as_it_was():
     net = Net(move_teacher)
     before = net.state()

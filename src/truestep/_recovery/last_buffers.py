@@ -29,7 +29,7 @@ class LastBuffers:
         """
         pairs, touched = [], set()
         for layer, name, buffer, version, values in self._kept:
-            if (now := layer._buffers.get(name)) is not None and dtensor.local(now).shape == values.shape:
+            if (now := dict(layer._buffers.items()).get(name)) is not None and dtensor.local(now).shape == values.shape:
                 current = dtensor.local(now).detach()
                 pairs.append((layer, current, values := values.to(current)))
                 unsigned = now is buffer and now._version == version and not are_equal(current, values)

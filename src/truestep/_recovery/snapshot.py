@@ -44,6 +44,10 @@ class Snapshot:
         first: bool = False,
         all_buffers: bool = False,
     ) -> None:
+        # A scripted module keeps its state outside Python, where only its buffers can be reached.
+        scripted = [layer for layer in layers if isinstance(layer, torch.jit.ScriptModule)]
+        layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)] if scripted else layers
+        self._thawed = [param for param in params if param.requires_grad]
         self._layers, self._params, self._first_hook = layers, params, RemovableHandle.next_id
         self._attributes = [vars(layer).copy() for layer in layers]
         # By id, each with its items. A table of hooks is among them only if its layer has a hook on its forward.
@@ -56,6 +60,8 @@ class Snapshot:
         self._buffers: dict[int, list[int]] = {}
         for layer, attributes in zip(layers, self._attributes, strict=True):
             self._visit_layer(layer, attributes)
+        for module in scripted:
+            self._visit_buffers(module, dict(module.named_buffers(recurse=False)))
         self._visit(batch, ("batch",), in_batch=True)
         self.tensors = WatchedTensors(self._found, self._keys, writes, first=first)
         others = range(len(params), len(self._found))
@@ -77,10 +83,13 @@ class Snapshot:
             self._hook_tables[id(layer)] = [(table, _items(table)) for table in tables if table]
         if buffers := attributes["_buffers"]:
             self._containers[id(buffers)] = buffers, _items(buffers)
-            dense = {name: buffer for name, buffer in buffers.items() if buffer is not None and is_dense(buffer)}
-            self._buffers[id(layer)] = list(range(len(self._found), len(self._found) + len(dense)))
-            self._found += dense.values()
-            self._keys += [(id(layer), type(layer).__name__, name) for name in dense]
+            self._visit_buffers(layer, buffers)
+
+    def _visit_buffers(self, layer: nn.Module, buffers: dict[str, Any]) -> None:
+        dense = {name: buffer for name, buffer in buffers.items() if buffer is not None and is_dense(buffer)}
+        self._buffers[id(layer)] = list(range(len(self._found), len(self._found) + len(dense)))
+        self._found += dense.values()
+        self._keys += [(id(layer), type(layer).__name__, name) for name in dense]
 
     def _visit(self, value: Any, place: tuple[object, ...], *, in_batch: bool) -> None:
         if isinstance(value, torch.Tensor):
@@ -121,22 +130,30 @@ class Snapshot:
         """Put back all but the tensors that are lost. Returns whether a value that the layers keep had changed."""
         self.notice_writes()
         moved = self.tensors.put_back()
-        changed = [bool(moved), *(_refill(container, items) for container, items in self._containers.values())]
+        containers_changed = sum(_refill(container, items) for container, items in self._containers.values()) > 0
+        changed = [bool(moved), containers_changed]
         for array, values in self._arrays:
             changed.append(array.tobytes() != values.tobytes())
             array[...] = values
         for owner, name, value in self._fields:
             if getattr(owner, name) is not value:
                 object.__setattr__(owner, name, value)
+        for param in self._thawed:
+            param.requires_grad_(True)
+        attributes_changed = False
         weights_moved = any(index < len(self._params) for index in moved)
         for layer, attributes in zip(self._layers, self._attributes, strict=True):
             changed += [_is_state(old) for name, old in attributes.items() if vars(layer).get(name) is not old]
             refilled = [self._refill_own(layer._modules), self._refill_own(layer._buffers)]
-            if _refill(vars(layer), _items(attributes)) or any(refilled) or weights_moved:
+            rebound = _refill(vars(layer), _items(attributes)) or any(refilled)
+            attributes_changed |= rebound
+            if rebound or weights_moved:
                 # A hook that ran once and removed itself has had its work undone.
                 for table, items in self._hook_tables.get(id(layer), ()):
                     _refill(table, items)
-        self._remove_new_hooks()
+        # Otherwise no flag has been put back, and a hook that is registered only once would be gone for good.
+        if attributes_changed or containers_changed:
+            self._remove_new_hooks()
         return any(changed)
 
     def restore_buffers(self) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import struct
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -19,19 +19,19 @@ from truestep._step.results import LocalResults
 from truestep._step.state import State
 from truestep._torch import dtensor
 
+_Gradients: TypeAlias = "list[tuple[torch.Tensor, torch.Tensor | None]]"
 _open_loops: weakref.WeakSet[OwnLoop] = weakref.WeakSet()
 
 
 class _Left(NamedTuple):
-    """Gradients that another Step's loss has left on this one's parameters."""
+    """Gradients that another Step's loss has given this one's parameters."""
 
     multiplier: float
     # That Step's, whose loss scale an overflow here must lower.
     state: State
-    # Drops them: when this Step is collected, or sooner.
-    discard: weakref.finalize[..., OwnLoop]
-    # Whether that Step has cleared them, as this one could not keep them.
-    cleared: bool = False
+    shareable: bool
+    # Set aside when that Step was applied, so that a later backward does not add to them. Until then None.
+    grads: _Gradients | None = None
 
 
 class OwnLoop:
@@ -42,11 +42,12 @@ class OwnLoop:
         # The losses that `scale` was given since the last step, or None if it was not called.
         self.scaled: LocalResults | None = None
         self._left: _Left | None = None
-        # The ids of the other Steps that were told of this step's gradients. One may have used them already.
-        self._served: set[int] = set()
+        # This Step's gradients, by id and version, when another scaled a loss by another factor in the midst of them.
+        self._before_other: list[tuple[int, int]] | None = None
+        # Other Steps' unfinished gradients, while this one runs its own backwards.
+        self._set_aside: _Gradients = []
         # None while the Step runs its own backwards.
         self._last_buffers: LastBuffers | None = LastBuffers(plan.layers())
-        self._discard_what_was_left()
         _open_loops.add(self)
 
     @property
@@ -65,8 +66,6 @@ class OwnLoop:
                 plan.during_step.enter_context(engine.in_own_loop(plan.trained.dtypes))
             self.scaled = LocalResults(plan.layout)
             plan.during_step.callback(setattr, self, "scaled", None)
-            for other in self._others():
-                other._drop_left()
             self.leave_to_others(self.multiplier)
         for engine in plan.engines:
             engine.before_own_backward(plan.trained.dtypes)
@@ -80,35 +79,44 @@ class OwnLoop:
 
         Returns this rank's results, and what another Step has multiplied the gradients by, if they are its loss's.
         """
-        plan, results = self._plan, self.scaled or LocalResults(self._plan.layout)
+        plan, left, results = self._plan, self._left, self.scaled or LocalResults(self._plan.layout)
 
         def propose_to_apply() -> Mapping[str, int]:
             plan.keep_refrozen()
             proposal = propose()
             _check_backwards(plan, scaled=self.scaled is not None)
+            if self._before_other is not None and self._before_other != self._marks():
+                raise ValueError(
+                    "Another Step's loss, with another loss scale, has added to this one's gradients. Call apply() on "
+                    "one Step before scale() on the other, or give one Step both optimizers."
+                )
             results.kinds.add("Sum" if count is None else "Mean")
             results.counts += [] if count is None else [results.kept(count, "count")]
-            (left,) = struct.unpack(
-                "q", struct.pack("d", self._left.multiplier if self._left and not self._left.cleared else 0)
-            )
-            own = {"counts": count is not None, "omits": count is None, "scaled": self.scaled is not None, "left": left}
-            cleared = self._left is not None and self._left.cleared
-            has_own = cleared and any(param.grad is not None for param in plan.trained.params)
-            return {**proposal, **own, "cleared": cleared, "has_own": has_own}
+            ran_since = left is not None and left.grads is not None and bool(self._gradients())
+            return {
+                **proposal,
+                "counts": count is not None,
+                "omits": count is None,
+                "has_own": self.scaled is not None or ran_since,
+                "left": struct.unpack("q", struct.pack("d", left.multiplier if left else 0))[0],
+                "unshareable": left is not None and not left.shareable,
+            }
 
-        keys = [*agreement.KEYS, "counts", "omits", "scaled", "left", "cleared", "has_own"]
+        keys = [*agreement.KEYS, "counts", "omits", "has_own", "left", "unshareable"]
         agreed = plan.layout._control.agree("applying gradients", propose_to_apply, keys)
         if agreed["counts"] and agreed["omits"]:
             raise ValueError("Some ranks passed apply() a count and others none. Pass count=0 where there is none.")
         agreement.accept(plan, agreed)
-        if agreed["scaled"] or agreed["has_own"] or not (agreed["left"] or agreed["cleared"]):
-            self._drop_left()  # The ranks that called scale() have dropped theirs.
+        if agreed["has_own"] or not agreed["left"]:
+            self._discard_what_was_left()
             return results, None
-        if not self._can_keep():
+        if agreed["unshareable"]:
             raise ValueError(
                 "Two Steps cannot share one backward under FSDP1, in a pipeline, or with a grad_dtype or reduce_dtype. "
                 "Give one Step both optimizers, or call scale(loss).backward() for each."
             )
+        if left is not None and left.grads:
+            _assign(left.grads)
         return results, struct.unpack("d", struct.pack("q", agreed["left"]))[0]
 
     def undo_skipped_step(self) -> None:
@@ -117,61 +125,64 @@ class OwnLoop:
         if self._left is not None:
             self._left.state.overflowed_elsewhere = True
 
+    def leave_to_others(self, multiplier: float) -> None:
+        """Tell the Steps that train other parameters of this model what the coming gradients are multiplied by."""
+        for other in self._others():
+            if other.scaled is None:
+                other._left = _Left(multiplier, self._state, self._can_share() and other._can_share())
+            elif other.multiplier != multiplier and other._before_other is None:
+                other._before_other = other._marks()
+
+    def start_driven_step(self) -> None:
+        """Clear the gradients. Those that another Step is adding up come back at the end."""
+        unfinished = (other for other in self._others() if other.scaled and other._plan.has_plain_gradients)
+        self._set_aside = [pair for other in unfinished for pair in other._gradients()]
+        self._plan.clear_gradients()
+
+    def end_step(self, *, own: bool) -> None:
+        """Clear the gradients. After `apply`, the other Steps keep theirs."""
+        self._left = self._before_other = None
+        self._last_buffers = LastBuffers(self._plan.layers()) if own else None
+        others = self._others()
+        for other in others:
+            if (left := other._left) is not None and left.state is self._state and left.grads is None:
+                other._left = left._replace(grads=other._gradients() if own and left.shareable else [])
+        waiting = [
+            other._plan.trained_ids for other in others if other.scaled or (other._left and other._left.grads is None)
+        ]
+        self._plan.clear_gradients(but=set[int]().union(*waiting) if own else ())
+        _assign(self._set_aside)
+        self._set_aside = []
+
+    def close(self) -> None:
+        self._left = None
+        _open_loops.discard(self)
+
     def _others(self) -> list[OwnLoop]:
-        """The Steps that train other parameters of this one's model, and have not started a step of their own."""
         own, model = self._plan.trained_ids, self._plan.layout._index.keys()
-        others = (other for other in _open_loops if other is not self and other.scaled is None)
+        others = (other for other in _open_loops if other is not self)
         return [o for o in others if own.isdisjoint(o._plan.trained_ids) and not model.isdisjoint(o._plan.trained_ids)]
 
-    def leave_to_others(self, multiplier: float) -> None:
-        for other in self._others():
-            if other._left is None and id(other) not in self._served:
-                params = other._plan.trained.params if other._can_keep() else []
-                other._left = _Left(multiplier, self._state, weakref.finalize(other, _drop_gradients, params))
-            self._served.add(id(other))
-
-    def _can_keep(self) -> bool:
+    def _can_share(self) -> bool:
         plan = self._plan
         return plan.trained.dtypes.are_default and plan.has_plain_gradients and plan.layout._global.stages == 1
 
-    def end_step(self, *, own: bool) -> None:
-        """Clear the gradients. After `apply`, those that other Steps have yet to use stay."""
-        self._forget_left()
-        self._served.clear()
-        self._last_buffers = LastBuffers(self._plan.layers()) if own else None
-        others = [other for other in _open_loops if other is not self] if own else []
-        for other in others:
-            if other._left is not None and not other._can_keep():
-                other._left = other._left._replace(cleared=True)
-        waiting = [
-            other._plan.trained_ids for other in others if other.scaled or (other._left and not other._left.cleared)
-        ]
-        self._plan.clear_gradients(but=set[int]().union(*waiting) - self._plan.trained_ids if waiting else ())
+    def _gradients(self) -> _Gradients:
+        return [(param, param.grad) for param in self._plan.trained.params if param.grad is not None]
+
+    def _marks(self) -> list[tuple[int, int]]:
+        return [(id(grad), grad._version) for _, grad in self._gradients() if grad is not None]
 
     def _discard_what_was_left(self) -> None:
-        """On this Step's parameters, as a generator's loss leaves some on the critic."""
-        for each in [self, *_open_loops]:
-            if each._left is not None and not each._plan.trained_ids.isdisjoint(self._plan.trained_ids):
-                each._drop_left()
-
-    def _drop_left(self) -> None:
-        if self._left is not None:
-            self._left.discard()
-        self._left = None
-
-    def _forget_left(self) -> None:
-        if self._left is not None:
-            self._left.discard.detach()
-        self._left = None
-
-    def close(self) -> None:
-        self._drop_left()
-        _open_loops.discard(self)
+        """As a generator's loss leaves gradients on the critic."""
+        left, self._left = self._left, None
+        if left is not None and left.grads is None and left.shareable:
+            _assign([(param, None) for param in self._plan.trained.params])
 
 
-def _drop_gradients(params: Sequence[torch.Tensor]) -> None:
-    for param in params:
-        param.grad = None
+def _assign(grads: _Gradients) -> None:
+    for param, grad in grads:
+        param.grad = grad
 
 
 def _check_backwards(plan: StepPlan, *, scaled: bool) -> None:

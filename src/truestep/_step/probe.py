@@ -76,7 +76,7 @@ def _run_passes(
     before: list[tuple[Any, Snapshot, RandomState]] = []
 
     def one_pass(weight: float, count: int) -> _Pass:
-        before[:] = before or [(run.sample(), run.snapshot(plan.layers()), run.random_state())]
+        before[:] = before or [(run.sample(), run.snapshot(plan.layers(), first=True), run.random_state())]
         (sample, snapshot, _), results = before[0], LocalResults(plan.layout)
         copies = [tree.own_copy(sample) for _ in range(plan.allowed(count))]
 

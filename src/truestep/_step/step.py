@@ -124,7 +124,7 @@ class Step:
         """
         run = Run(loss_fn, batch, self._plan, self._state, self._propose)
         with self._one_step(run.topic):
-            self._plan.clear_gradients()
+            self._own_loop.start_driven_step()
             totals, metrics = self._until_it_fits(self._train, loss_fn, run)
             multiplier = run.multiplier(is_mean=bool(totals.flags.means))
             run.learn_from(totals)
@@ -281,6 +281,7 @@ class Step:
                 aliases.separate_if_needed(plan.trained.params)
                 gradients = plan.finish_sums(plan.sync("mean" if count is None else "sum"))
                 flags = Flags(scaled=loop.scaled is not None, settings=plan.updater.settings_checksum())
+                flags = flags._replace(overflowed_elsewhere=self._state.overflowed_elsewhere)
                 return Totals(self.layout, results, [], flags, gradients, self._norm_options()).all_reduce()
 
             totals = self._guard.once(reduce, plan.release)
@@ -290,7 +291,7 @@ class Step:
                     "This Step has a loss_scale, but no loss was scaled. Call step.scale(loss).backward()."
                 )
             multiplier = loop.multiplier if scaled else of_other or 1.0
-            if of_other is None:
+            if not scaled and of_other is None:
                 loop.leave_to_others(multiplier)
             if totals.count and math.isfinite(totals.count) and plan.in_fp16:
                 self._state.counters.count = totals.count

@@ -39,6 +39,8 @@ class Flags(NamedTuple):
     settings: float = 0
     # Whether `Step.scale` was called.
     scaled: float = 0
+    # See `State`.
+    overflowed_elsewhere: float = 0
     # These are read from the results: the kinds of loss, and whether one of the metrics had no room in the vector.
     means: float = 0
     sums: float = 0

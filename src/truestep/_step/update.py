@@ -79,7 +79,7 @@ def finish(
     scale = state.scale
     plan.updater.record(applied=reason is None, norm=objective.norm, loss=objective.loss)
     if state.loss_scale is not None and (reason is None or not totals.is_finite):
-        state.loss_scale._update(overflow=not totals.is_finite or state.overflowed_elsewhere)
+        state.loss_scale._update(overflow=not totals.is_finite or bool(totals.flags.overflowed_elsewhere))
         state.overflowed_elsewhere = False
     state.counters.count_step(reason, plan.options.max_skips, logs=plan.layout._control.index == 0)
     return Report(

@@ -27,6 +27,8 @@ def module_of(name):
 def test_the_reference_and_the_code_agree(module):
     if module.startswith("integrations."):
         pytest.importorskip(module.partition(".")[2])
+    if module == "integrations.transformers":
+        pytest.importorskip("accelerate")
     assert {name: parameters for name, parameters in ENTRIES if module_of(name) == module} == public_names(module)
 
 

@@ -155,6 +155,13 @@ def settings():
         trial.follow(make_batch(5, seed=1), [4, 1])
 
 
+def zero_grad_inside_the_loss():
+    for stage in STAGES:
+        trial = Trial(stage, microbatch=1)
+        trial.loss_fn = lambda rows, fn=trial.loss_fn, engine=trial.engine: engine.zero_grad() or fn(rows)
+        trial.follow(make_batch(6))
+
+
 def two_groups(params):
     return sgd([{"params": params[::2]}, {"params": params[1::2], "lr": 0.1, "weight_decay": 0.0}])
 
@@ -340,6 +347,7 @@ def other_optimizers():
     [
         *(every_stage_and_precision, failures, settings, overflow, other_optimizers, the_engine_is_left_as_it_was),
         *(unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row),
+        zero_grad_inside_the_loss,
     ],
 )
 def test_on_two_ranks(case):

@@ -117,15 +117,15 @@ def module():
     return Module()
 
 
-def fit(module):
+def fit(module, rows=None):
     import lightning
 
     from truestep.integrations.lightning import TruestepPrecision
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = lightning.Trainer(accelerator="cpu", devices=1, max_steps=2, plugins=TruestepPrecision(), **quiet)
+    trainer = lightning.Trainer(accelerator="cpu", devices=1, max_epochs=1, plugins=TruestepPrecision(), **quiet)
     with mock.patch.dict(os.environ):
-        trainer.fit(module, torch.utils.data.DataLoader(torch.ones(8, 3), batch_size=4))
+        trainer.fit(module, torch.utils.data.DataLoader(torch.ones(8, 3) if rows is None else rows, batch_size=4))
     return trainer
 
 
@@ -134,6 +134,14 @@ def test_the_plugin_leaves_dtypes_alone_in_full_precision(module):
     module.others = torch.nn.ParameterList(torch.nn.Parameter(torch.ones(1, dtype=each), False) for each in dtypes)
     fit(module)
     assert [param.dtype for param in module.others] == dtypes
+
+
+def test_a_step_that_the_plugin_skips_leaves_the_buffers(module):
+    module.layer = torch.nn.Sequential(torch.nn.BatchNorm1d(3), module.layer)
+    expected, rows = torch.nn.BatchNorm1d(3), torch.arange(12.0).view(4, 3)
+    expected(rows)
+    fit(module, torch.cat([rows, rows * torch.nan]))
+    torch.testing.assert_close(dict(module.layer[0].named_buffers()), dict(expected.named_buffers()))
 
 
 def test_the_plugin_refuses_a_second_call_of_the_closure(module):

@@ -131,6 +131,9 @@ def logging_once():
     resumed = Trial(layouts.ddp)
     resumed.step.load_state_dict(trial.step.state_dict())
     assert resumed.follow(rows=8, size=None).microbatch == 4
+    # Left open, they would keep the watcher's thread until they are collected.
+    trial.step.close()
+    resumed.step.close()
 
 
 def going_on():

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import MixedPrecision
 
 from harness import layouts
 from harness.faults import out_of_memory
@@ -378,6 +379,19 @@ def padding_leaves_no_trace():
     assert (x == 2).all()
 
 
+def buffers_that_fsdp1_casts_in_its_first_forward():
+    def buffers_after(failures):
+        net = nn.Linear(3, 1)
+        net.register_buffer("seen", torch.zeros(()))
+        net.register_forward_hook(lambda net, inputs, output: net.seen.add_(len(output)) * 0 + output)
+        setup = layouts.fsdp1(net, mixed_precision=MixedPrecision(buffer_dtype=torch.bfloat16))
+        loss_fn = failing(lambda x: Mean(setup.model(x).sum(), len(x)), failures)
+        assert Step(setup.model, sgd(setup.parameters()))(loss_fn, torch.ones(4, 3)).retries == len(failures)
+        return net.seen.item(), net.seen.dtype
+
+    assert buffers_after([1]) == buffers_after([]) == (4, torch.bfloat16)
+
+
 def a_loan_that_cannot_be_sent():
     net = nn.Linear(3, 1)
     step = Step(net, sgd(net.parameters()), layout=Layout(net, data=dist.group.WORLD))
@@ -393,6 +407,7 @@ def a_loan_that_cannot_be_sent():
         pieces_at_a_fixed_size,
         padding_that_would_be_counted,
         padding_leaves_no_trace,
+        buffers_that_fsdp1_casts_in_its_first_forward,
         a_loan_that_cannot_be_sent,
     ],
 )

@@ -190,7 +190,7 @@ def _is_state(value: object) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+    return (numpy := sys.modules.get("numpy")) is not None and isinstance(value, numpy.ndarray)
 
 
 def _holds_tensors(value: Any, depth: int) -> bool:

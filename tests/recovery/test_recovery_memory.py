@@ -7,6 +7,7 @@ import re
 import resource
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from harness.model import Block, Net
 from harness.ranks import run
 from truestep import Step, Sum
 from truestep._comm import c10d
-from truestep._recovery.memory import is_out_of_memory, reserve_optimizer_state
+from truestep._recovery.memory import allocator_retries, is_out_of_memory, peak_memory, reserve_optimizer_state
 
 NEEDS_GLIBC = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux with glibc")
 MIB = 2**20
@@ -188,3 +189,18 @@ def again_and_again():
 @NEEDS_GLIBC
 def test_200_recoveries_leave_nothing_behind():
     run(2, again_and_again, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ({"num_alloc_retries": 3, "allocated_bytes": {"all": {"current": 5, "peak": 7}}}, (3, 7)),
+        ({}, (0, None)),
+        (RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats."), (0, None)),
+    ],
+)
+def test_statistics_are_read_where_the_allocator_has_them(answer, expected):
+    gpu = torch.device("cuda", 0)
+    with mock.patch.object(torch.cuda, "memory_stats_as_nested_dict", side_effect=[answer] * 2):
+        assert (allocator_retries(gpu), peak_memory(gpu)) == expected
+    assert (allocator_retries(c10d.CPU), peak_memory(c10d.CPU)) == (0, None)

@@ -21,7 +21,7 @@ from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
 from truestep._errors import StepError, name_ranks, summary
 
-_SLOTS = 30
+_SLOTS = 48
 # The tag of what `send_bytes` sends.
 _BYTES = 1
 _SHORTEST_TIMEOUT = timedelta(minutes=30)
@@ -58,6 +58,8 @@ class Control:
         self.index = ranks.index(self.rank)
         self.attempts = 0
         self.in_attempt = False
+        # Seconds that this rank has spent blocked in exchanges, in all.
+        self.waited = 0.0
         self.fatal_reason: str | None = None
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
         if self.size > 1:
@@ -102,6 +104,11 @@ class Control:
         """The same for a CPU tensor whose size the ranks already agree on."""
         self.maximum(topic, [])
         return tensor if self.size == 1 else self._all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def sum_of(self, topic: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks of such a tensor, in place. Every rank gets the same bits."""
+        self.maximum(topic, [])
+        return tensor if self.size == 1 else self._all_reduce(tensor, dist.ReduceOp.SUM)
 
     def gather_bytes(self, topic: str, payload: bytes) -> list[bytes]:
         """Every rank's payload, in the order of `ranks`."""
@@ -228,11 +235,14 @@ class Control:
     def _wait(self, start: Callable[[], list[Any]]) -> None:
         if self.fatal_reason is not None:
             raise self.give_up(self.fatal_reason, self.store)
+        started = time.perf_counter()
         try:
             for work in start():
                 work.wait()
         except RuntimeError as error:
             raise self.give_up(self.fatal_reason or self.diagnose(error, self.store), self.store) from error
+        finally:
+            self.waited += time.perf_counter() - started
 
 
 @contextlib.contextmanager

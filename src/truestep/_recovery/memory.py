@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -62,9 +63,22 @@ def collect() -> None:
 
 def allocator_retries(device: torch.device) -> int:
     """How often CUDA's allocator has had to empty its cache. That waits for the device, so it is slow but no error."""
-    return (
-        int(torch.cuda.memory_stats_as_nested_dict(device).get("num_alloc_retries", 0)) if device.type == "cuda" else 0
-    )
+    return int(_statistics(device).get("num_alloc_retries", 0))
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """The most bytes that tensors have held on the device since the program last reset torch's peak, if it is known."""
+    peak = _statistics(device).get("allocated_bytes", {}).get("all", {}).get("peak")
+    return None if peak is None else int(peak)
+
+
+def _statistics(device: torch.device) -> dict[str, Any]:
+    """The allocator's own counters, which the host keeps. The CPU's has none."""
+    read = getattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict", None)
+    try:
+        return {} if read is None else dict(read(device))
+    except RuntimeError:  # Nor has a pluggable allocator, such as RMM's.
+        return {}
 
 
 def reserve_optimizer_state(optimizers: Sequence[torch.optim.Optimizer], wide: set[int]) -> list[torch.Tensor]:

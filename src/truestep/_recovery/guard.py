@@ -37,6 +37,8 @@ class Failure:
     causes: list[Cause]
     # Whether a rank made a collective with ranks outside the layout, which would not be repeated.
     reached_outside: bool = False
+    # Whether the ranks were about to run different units of a sharded model.
+    parted: bool = False
 
     @property
     def out_of_memory(self) -> bool:

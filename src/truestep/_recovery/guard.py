@@ -39,6 +39,8 @@ class Failure:
     reached_outside: bool = False
     # Whether the ranks were about to run different units of a sharded model.
     parted: bool = False
+    # Whether a signal's handler raised on some rank. That says nothing about the work, and must reach the caller.
+    interrupted: bool = False
 
     @property
     def out_of_memory(self) -> bool:

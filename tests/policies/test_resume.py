@@ -107,8 +107,6 @@ def test_through_a_distributed_checkpoint_and_onto_another_layout(tmp_path):
     [
         (lambda state: state | {"version": 2}, "version 2"),
         (lambda state: {"state": {}, "param_groups": []}, "not a Step's state"),
-        (lambda state: state | {"policies": state["policies"].replace("ZClip", "AdaGC")}, "clip=AdaGC.*clip=ZClip"),
-        (lambda state: state | {"policies": state["policies"].replace('"Spikes"', "null")}, "skip=None.*skip=Spikes"),
         (lambda state: state | {"policies": state["policies"].replace('"quiet"', '"other"')}, "damaged"),
         (lambda state: state | {"policies": state["policies"][:-9]}, "damaged"),
         (lambda state: state | {"counters": {"steps": 1}}, "damaged"),
@@ -124,6 +122,21 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
         fresh.step.load_state_dict(change(other.step.state_dict()))
     assert plain(fresh.step.state_dict()) == plain(before)
     torch.testing.assert_close(fresh.step.state_dict()["masters"], before["masters"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keyword", ["clip", "skip", "loss_scale"])
+@pytest.mark.parametrize("saved_with", [None, "Other"])
+def test_a_new_policy_starts_afresh_and_the_rest_loads(keyword, saved_with):
+    other, resumed = Run(), Run()
+    other.take(range(3))
+    state, fresh = other.step.state_dict(), json.loads(resumed.step.state_dict()["policies"])
+    histories = json.loads(state["policies"])
+    assert histories[keyword] != fresh[keyword]
+    resumed.step.load_state_dict(state | {"policies": json.dumps(histories | {keyword: [saved_with, None]})})
+    loaded = resumed.step.state_dict()
+    assert json.loads(loaded["policies"]) == histories | {keyword: fresh[keyword]}
+    assert loaded["counters"] == state["counters"]
+    torch.testing.assert_close(loaded["masters"], state["masters"], rtol=0, atol=0)
 
 
 def fixture_step():

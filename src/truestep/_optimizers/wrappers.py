@@ -59,6 +59,8 @@ class Wrappers:
         )
         self.loss_scale = GradScalerScale(self._scaler) if loss_scale is None and self._scaler else loss_scale
         self._scaling: contextlib.ExitStack | None = None
+        # Set by an adapter whose batches are whole accumulation windows, with each row once.
+        self.under_adapter = False
 
     def start(self) -> None:
         """Before a step's first loss is scaled. Until `stop`, the framework's `backward` does not scale it again."""

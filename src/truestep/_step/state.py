@@ -149,15 +149,15 @@ class State:
             masters.load(param, values)
 
     def _matched_histories(self, saved: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+        """A policy of another kind than was saved has none."""
         matched = []
         for keyword, policy in self._policies().items():
             kind, history = saved[keyword]
             if kind != _kind(policy):
-                raise ValueError(
-                    f"The state was saved with {keyword}={kind}, but this Step has {keyword}={_kind(policy)}. Build "
-                    "the Step as it was, or do not load its state."
+                logger.warning(
+                    "The state was saved with %s=%s, so %s=%s starts afresh.", keyword, kind, keyword, _kind(policy)
                 )
-            if policy is not None:
+            elif policy is not None:
                 _require_sound(history, keyword)
                 try:
                     copy.copy(policy)._load(history)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from truestep._check import launch
 from truestep._check.progress import Progress
-from truestep._check.recorder import Recorder, archive, rank_and_world
+from truestep._check.recorder import Orders, Recorder, archive, identity, rank_and_world
 from truestep._check.recorder.errors import CheckError
 from truestep._check.verdict import Verdict, check_tolerance, judge
 
@@ -44,7 +44,7 @@ def run(
     ... except check.CheckError as error:
     ...     print(error)
     The reference failed with exit status 3, before its first optimizer step.
-      $ echo no data; exit 3
+      $ echo; exit
     The end of its output:
       | no data
     """
@@ -54,9 +54,10 @@ def run(
     with tempfile.TemporaryDirectory(prefix="truestep-") as scratch:
         folder = Path(scratch if out is None else out)
         launch.claim(folder)
+        orders = Orders(steps, key=identity.new_secret())
         for label, command in commands.items():
             with contextlib.closing(Progress(progress)) as show:
-                launch.record(command, folder / label, steps, timeout, label, show)
+                launch.record(command, folder / label, orders, timeout, label, show)
         return judge(folder / "reference", folder / "candidate", tolerance)
 
 
@@ -80,7 +81,7 @@ def record(
     launch.check_limits(steps, timeout)
     launch.claim(Path(out))
     with contextlib.closing(Progress(progress)) as show:
-        launch.record(text, Path(out), steps, timeout, "script", show)
+        launch.record(text, Path(out), Orders(steps, key=identity.new_secret()), timeout, "script", show)
 
 
 @contextlib.contextmanager
@@ -102,7 +103,7 @@ def recording(out: _Folder, *, steps: int = 3) -> Iterator[None]:
     folder, (rank, world) = Path(out), rank_and_world()
     launch.claim(folder, {archive.path_of(folder, other).name for other in range(world) if other != rank})
     with tempfile.TemporaryDirectory(prefix="truestep-") as scratch:
-        recorder = Recorder(lambda: Path(scratch, "rank.zip"), steps, "", lambda: None)
+        recorder = Recorder(lambda: Path(scratch, "rank.zip"), Orders(steps), lambda: None)
         with recorder.listening():
             yield
         if recorder.writer is None:

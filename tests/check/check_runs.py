@@ -1,8 +1,10 @@
 """Recording the scripts in scripts/ inside a process that is already running, which saves starting one for each."""
 
+import functools
 import importlib
 import sys
 from pathlib import Path
+from unittest import mock
 
 from truestep import check
 
@@ -27,9 +29,10 @@ def folder(home, world, line):
 
 
 def record_all(home, world, lines):
-    """A line is a script's options, after its name if that is not plain_train."""
+    """A line is a script's options, after its name if that is not plain_train. All have one key, as under `check`."""
     for line in lines:
         words = line.split()
         script = words.pop(0) if words and not words[0].startswith("-") else "plain_train"
-        with check.recording(folder(home, world, line)):
+        keyed = mock.patch.object(check, "Orders", functools.partial(check.Orders, key="one key"))
+        with keyed, check.recording(folder(home, world, line)):
             importlib.import_module(script).main(words)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from check_runs import LOOPBACK, SCRIPTS, torchrun
 
 from truestep import __version__, check
 from truestep._check.cli import main
+from truestep._check.commands import names_in
 
 PYTHON = shlex.quote(sys.executable)
 # It leaves its session and its parent, and ignores SIGTERM.
@@ -64,7 +66,8 @@ def test_check_from_end_to_end():
     """Scripts that would run for ever, beside a sitecustomize of the user's that notes what each process loads."""
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
-        "import os, sys\n"
+        "import os, signal, sys\n"
+        "signal.signal(signal.SIGTERM, lambda *_: open(f'{os.getpid()}.handled', 'w').close())\n"
         "def note(event, args):\n"
         "    if event == 'exec' and getattr(args[0], 'co_filename', '').endswith('_check/recorder/__init__.py'):\n"
         "        open(f'{os.getpid()}.recorder', 'w').close()\n"
@@ -74,14 +77,24 @@ def test_check_from_end_to_end():
     paths = shlex.quote(os.pathsep.join(filter(None, ["site", os.environ["PYTHONPATH"]])))
     script = [str(SCRIPTS / "plain_train.py"), "--steps", "1000000"]
     candidate = [*torchrun(2), *script, "--layout", "by-hand", "--fault", "summed"]
-    reference, candidate = (f"PYTHONPATH={paths} {shlex.join(each)}" for each in ([sys.executable, *script], candidate))
+    reference, candidate = (
+        f"TOKEN=s3cret PYTHONPATH={paths} {shlex.join(each)} --token s3cret"
+        for each in ([sys.executable, *script], candidate)
+    )
     options = ["--reference", reference, "--candidate", candidate, "--out", "kept", "--json", "kept/v.json"]
     done = subprocess.run([sys.executable, "-m", "truestep", "check", *options], capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert "candidate ÷ reference = 2.000, which is the world size (2)" in done.stdout
     assert "reference: step 3 of 3" in done.stderr
     assert "candidate: waiting for the first optimizer step" in done.stderr
-    assert json.loads(Path("kept/v.json").read_text())["candidate"] == {"command": candidate, "ranks": 2}
+    names = f"{Path(sys.executable).name} -m torch.distributed.run plain_train.py"
+    assert json.loads(Path("kept/v.json").read_text())["candidate"] == {"command": names, "ranks": 2}
+    files = [zipfile.ZipFile(path) for path in Path("kept").glob("*/*.zip")]
+    stored = b"".join(file.read(name) for file in files for name in file.namelist())
+    assert "s3cret" not in stored.decode("latin-1") + done.stdout + done.stderr + Path("kept/v.json").read_text()
+    assert len({json.loads(file.read("header.json"))["key"] for file in files}) == 1
+    assert {path.stat().st_mode & 0o077 for path in [Path("kept"), *Path("kept").rglob("*")]} == {0}
+    assert not list(Path().glob("*.handled"))
     started, recording = ({path.stem for path in Path().glob(f"*.{kind}")} for kind in ("process", "recorder"))
     assert (len(started), len(recording)) == (4, 3)  # Not the launcher.
     assert not any(map(is_alive, started))
@@ -156,6 +169,70 @@ def test_a_hang_is_stopped():
     with pytest.raises(check.CheckError, match=r"(?s)still running after 3 s.*--timeout.*\| stuck"):
         check.record("echo stuck; sleep 300 & echo $! > pid; wait", "run", timeout=3)
     assert not is_alive(Path("pid").read_text())
+
+
+# A launcher that passes its worker's death on, and workers that save on any signal, on any exit and on losing a peer.
+SAVES = """
+import atexit, os, signal, subprocess, sys
+def save(*_):
+    open("last.ckpt", "w").close()
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGCONT):
+    signal.signal(number, save)
+atexit.register(save)
+ours, theirs = os.pipe()
+if not os.fork():
+    os.setpgid(0, 0)
+    os.close(theirs)
+    open("ready", "w").close()
+    os.read(ours, 1)
+    save()
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("ending", ["time-out", "Ctrl-C"])
+def test_no_handler_of_the_script_runs(ending):
+    def watch(_):
+        wait_until(Path("ready").exists)
+        if ending == "Ctrl-C":
+            raise KeyboardInterrupt
+
+    Path("last.ckpt").write_text("good")
+    command = f"trap 'echo > last.ckpt' TERM EXIT; {shlex.join([sys.executable, '-c', SAVES])}"
+    with pytest.raises(KeyboardInterrupt if ending == "Ctrl-C" else check.CheckError):
+        check.launch.record(command, Path("run"), check.Orders(1), 1e-9, "script", watch)
+    assert Path("last.ckpt").read_text() == "good"
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        ("HF_TOKEN=x python t.py --hub_token x --config x.py", "python t.py"),
+        ("A='x x' B=$(cat $(echo x) x) C=`cat x` /home/x/python3.11 -u /home/x/t.py x", "python3.11 t.py"),
+        (
+            "export A=x/x.py; cd x && env B=x torchrun --rdzv-id x --standalone t.py 2>&1 | tee x",
+            "export; cd; env torchrun t.py; tee",
+        ),
+        (
+            "python -m torch.distributed.run --nproc-per-node=2 -m my.train x.py",
+            "python -m torch.distributed.run -m my.train",
+        ),
+        ("accelerate launch --config_file x t.py https://x:x@x/x", "accelerate t.py"),
+        ("./train -m x --password ';' x", "train"),
+        ("./run.sh x.py", "run.sh"),
+        ("sh -c 'python t.py x/x.py'", "sh"),
+        ("python - <<E\nx; x\nE", "python"),
+        ("python t.py 'x", ""),
+    ],
+)
+def test_only_names_are_kept_of_a_command(command, names):
+    assert names_in(command) == names
+
+
+def test_an_error_shows_no_value():
+    with pytest.raises(check.CheckError, match=r"\$ false\n") as caught:
+        check.record("TOKEN=s3cret false --token s3cret", "run")
+    assert "s3cret" not in str(caught.value)
 
 
 @adopts_orphans

@@ -1,5 +1,7 @@
 """Faults planted in ordinary scripts are found and named, and sound scripts are not accused."""
 
+import shutil
+
 import pytest
 from check_runs import folder, record_all
 
@@ -138,6 +140,13 @@ def test_a_sharded_run_can_be_the_reference(home):
     assert check.compare(folder(home, 2, "plain_pipeline --tied"), folder(home, 1, "--tied"))
     with pytest.raises(check.CheckError, match="reference's own ranks disagree"):
         check.compare(folder(home, 2, "--layout ddp --fault no-sync"), folder(home, 1, ""))
+
+
+def test_a_file_of_another_run_is_refused(home, tmp_path):
+    for rank, line in enumerate(["--layout ddp --lr 0.002", "--layout ddp --fault shuffled"]):
+        shutil.copy(folder(home, 2, line) / f"rank-{rank}.zip", tmp_path)
+    with pytest.raises(check.CheckError, match="several recordings"):
+        check.compare(folder(home, 1, ""), tmp_path)
 
 
 def test_the_table_has_the_worst_first(verdict_on):

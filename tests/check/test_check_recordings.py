@@ -54,7 +54,23 @@ def test_a_committed_recording_still_matches_a_fresh_one(good, tmp_path):
 def test_a_recording_is_json_and_numbers(good):
     with zipfile.ZipFile(good / "rank-0.zip") as file:
         assert {Path(name).suffix for name in file.namelist()} == {".json", ".f64"}
-        assert json.loads(file.read("header.json"))["version"] == 1
+        assert json.loads(file.read("header.json"))["version"] == 2
+
+
+def test_the_checksums_of_equal_rows_differ_between_recordings(good, tmp_path):
+    def checksums(folder):
+        with zipfile.ZipFile(folder / "rank-0.zip") as file:
+            return {each for row in json.loads(file.read("1.json"))["seen"]["rows"] for each in row}
+
+    ours, theirs = checksums(good), checksums(train(tmp_path / "again"))
+    assert len(ours) == len(theirs) == 4
+    assert ours.isdisjoint(theirs)
+
+
+def test_the_values_in_an_old_recordings_command_are_not_shown(tmp_path):
+    old = Path(shutil.copytree(FIXTURE, tmp_path / "old"))
+    replacing(b'"command": ""', b'"command": "TOKEN=s3cret python t.py s3cret"')(old / "rank-0.zip")
+    assert check.compare(old, old).as_dict()["reference"]["command"] == "python t.py"
 
 
 def rewrite(path, change):
@@ -73,7 +89,7 @@ DAMAGE = {
     "empty": (lambda path: path.write_bytes(b""), "cut off"),
     "a checkpoint": (lambda path: torch.save({"weight": torch.ones(2)}, path), "not a truestep recording"),
     "another format": (replacing(b"truestep recording", b"something else"), "not a truestep recording"),
-    "a later version": (replacing(b'"version": 1', b'"version": 2'), "format 2, and this truestep reads format 1"),
+    "a later version": (replacing(b'"version": 2', b'"version": 3'), "format 3, and this truestep reads formats 1"),
     "a field gone": (replacing(b'"shape"', b'"other"'), "damaged"),
     "values short": (lambda path: rewrite(path, lambda name, data: data[:-8] if "f64" in name else data), "damaged"),
     "a rank missing": (replacing(b'"world": 1', b'"world": 2'), "rank 1 is missing"),

@@ -196,6 +196,8 @@ class Case:
 
     def _rows(self) -> tuple[int, int, int] | None:
         """How many rows the reference saw, how many of those the candidate did not, and how many others it saw."""
+        if self._reference.key is None or self._reference.key != self._candidate.key:
+            return None
         sides = []
         for run in (self._reference, self._candidate):
             lists = [seen.rows for seen in run.seen[self._now.step].values()]
@@ -239,7 +241,7 @@ class Case:
 
     def _weighting(self) -> str:
         if self._rows() is None:
-            start = "The gradients point in different directions. The data may differ, or its weights may"
+            start = "The gradients point apart. Rows were not compared, so the data may differ, or its weights may"
         else:
             start = "The same rows went in, but they are weighted differently"
         sizes = (

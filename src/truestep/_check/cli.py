@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from truestep import __version__, check
-from truestep._check import plot
+from truestep._check import launch, plot
 from truestep._check.recorder.errors import CheckError, printable
 
 _SAME, _DIFFERENT, _COULD_NOT = 0, 1, 2
@@ -75,7 +75,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with path.open("xb") as file:
+    with launch.create(path) as file:
         file.write(content)
 
 

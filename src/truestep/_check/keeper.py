@@ -18,7 +18,7 @@ import time
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_GRACE_SECONDS, _LIMIT_SECONDS = 2, 20
+_HALT_SECONDS, _LIMIT_SECONDS = 5, 30
 
 
 def _descendants(known: set[psutil.Process]) -> set[psutil.Process]:
@@ -33,14 +33,48 @@ def _descendants(known: set[psutil.Process]) -> set[psutil.Process]:
     return found
 
 
+def _depth(process: psutil.Process) -> int:
+    try:
+        return len(process.parents())
+    except psutil.Error:
+        return 0
+
+
+def _is_halted(process: psutil.Process) -> bool:
+    try:
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return True
+
+
+def _send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _halt_all() -> set[psutil.Process]:
+    """Parents first, as one that is running would hear of its child's halt. A child forked meanwhile is found too."""
+    start, halted = time.monotonic(), set[psutil.Process]()
+    while time.monotonic() - start < _HALT_SECONDS:
+        is_still = all(map(_is_halted, halted))
+        if not (fresh := _descendants(halted) - halted) and is_still:
+            break
+        _send(sorted(fresh, key=_depth), signal.SIGSTOP)
+        halted |= fresh
+        time.sleep(0.01)
+    return halted
+
+
 def _end_all() -> None:
-    # SIGTERM first, which srun and ssh pass on to what they started elsewhere.
-    start, asked, alive = time.monotonic(), set[psutil.Process](), set[psutil.Process]()
-    while (alive := _descendants(alive)) and (waited := time.monotonic() - start) < _LIMIT_SECONDS:
-        for process in alive if waited > _GRACE_SECONDS else alive - asked:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL if waited > _GRACE_SECONDS else signal.SIGTERM)
-        asked |= alive
+    """With signals that cannot be handled: a handler that began to save would leave a stump for a good checkpoint.
+
+    All are halted before any is killed, or a launcher or a peer would see the first death, and act on it.
+    """
+    start, alive = time.monotonic(), _halt_all()
+    while (alive := _descendants(alive)) and time.monotonic() - start < _LIMIT_SECONDS:
+        # Children first: the kernel wakes a halted process group that loses its parent, with a SIGHUP.
+        _send(sorted(alive, key=_depth, reverse=True), signal.SIGKILL)
         time.sleep(0.05)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:

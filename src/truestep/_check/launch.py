@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import json
 import math
 import os
@@ -15,11 +16,12 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
-from truestep._check.recorder import archive
+from truestep._check.commands import names_in
+from truestep._check.recorder import Orders, archive, identity
 from truestep._check.recorder.errors import CheckError, printable
 
 _INJECT = Path(__file__).with_name("inject")
@@ -29,6 +31,7 @@ _KEEPER = (
     f"sys.exit(runpy.run_path({str(Path(__file__).with_name('keeper.py'))!a})['main'](sys.argv[1]))"
 )
 _TAIL_LINES = 30
+_PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 # An escaped character or a quoted span, which are to be passed over, or else the assignment.
 _ASSIGNMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<![^\s;&(])(PYTHONPATH=)""", re.DOTALL)
 _KEPT_OUT = (
@@ -56,7 +59,7 @@ def check_limits(steps: int, timeout: float = 1) -> None:
 def claim(folder: Path, expected: Collection[str] = ()) -> None:
     """Make sure that there is a folder here, with nothing in it but what other ranks are `expected` to put there."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
         taken = any(path.name not in expected for path in folder.iterdir())
     except OSError as error:
         raise CheckError(f"Cannot use {str(folder)!r} as an output folder: {error.strerror}.") from None
@@ -66,12 +69,13 @@ def claim(folder: Path, expected: Collection[str] = ()) -> None:
         raise CheckError(f"The output folder {str(folder)!r} is not empty. Name a new one: nothing is overwritten.")
 
 
-def record(command: str, out: Path, steps: int, timeout: float, label: str, show: Callable[[str], None]) -> None:
+def record(command: str, out: Path, orders: Orders, timeout: float, label: str, show: Callable[[str], None]) -> None:
     """Nothing is put in `out` unless the run succeeds."""
     with tempfile.TemporaryDirectory(prefix="truestep-") as name:
         folder, start = Path(name), time.monotonic()
-        log = folder / "output.log"
-        keeper = _start(command, folder, steps, log)
+        log, steps = folder / "output.log", orders.steps
+        orders = dataclasses.replace(orders, command=names_in(command), run=identity.new_secret())
+        keeper = _start(command, folder, orders, log)
         try:
             while True:
                 ended, statuses = keeper.poll(), _statuses(folder)
@@ -81,27 +85,32 @@ def record(command: str, out: Path, steps: int, timeout: float, label: str, show
                     break
                 time.sleep(0.05)
             if problem := _problem(statuses, steps, ended, timeout):
-                raise CheckError(f"The {label} {problem}\n  $ {printable(command)}\n{_tail(log)}")
+                raise CheckError(f"The {label} {problem}\n  $ {orders.command}\n{_tail(log)}")
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"  $ {printable(command)}\n{_tail(log)}") from None
+            raise KeyboardInterrupt(f"  $ {orders.command}\n{_tail(log)}") from None
         finally:
             _stop(keeper)
         for path, status in statuses.items():
             deliver(path.with_suffix(".zip"), out, status["rank"])
 
 
+def create(path: Path) -> IO[bytes]:
+    """A new file that only the user can read."""
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, _PRIVATE_FILE))
+
+
 def deliver(draft: Path, out: Path, rank: int) -> None:
-    out.mkdir(exist_ok=True)
+    out.mkdir(_PRIVATE_FOLDER, exist_ok=True)
     try:
-        with draft.open("rb") as source, archive.path_of(out, rank).open("xb") as target:
+        with draft.open("rb") as source, create(archive.path_of(out, rank)) as target:
             shutil.copyfileobj(source, target)
     except OSError as error:
         raise CheckError(f"Cannot write {str(archive.path_of(out, rank))!r}: {error.strerror}.") from None
 
 
-def _start(command: str, folder: Path, steps: int, log: Path) -> subprocess.Popen[bytes]:
+def _start(command: str, folder: Path, orders: Orders, log: Path) -> subprocess.Popen[bytes]:
     environment = os.environ | {
-        "TRUESTEP_RECORD": json.dumps({"folder": str(folder), "steps": steps, "command": command}),
+        "TRUESTEP_RECORD": json.dumps({"folder": str(folder), **vars(orders)}),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_INJECT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
     }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from truestep._check.commands import names_in
 from truestep._check.recorder import archive
 from truestep._check.recorder.errors import CheckError
 from truestep._check.recorder.sketch import HEAD, PEAK, SQUARES, narrowed
@@ -70,21 +71,28 @@ class Recording:
         self.dtypes: set[str] = set()
         self.seen: dict[int, dict[int, Seen]] = collections.defaultdict(lambda: collections.defaultdict(Seen))
         parts: dict[object, list[Copy]] = collections.defaultdict(list)
-        runs, ranks = set(), []
+        runs, keys, ranks = set(), set(), []
         for path, file in files.items():
             try:
-                runs.add((int(file.header["world"]), int(file.header["steps"])))
+                version = int(file.header["version"])
+                run, key = (int(file.header[name]) if version > 1 else 0 for name in ("run", "key"))
+                runs.add((int(file.header["world"]), int(file.header["steps"]), version, run))
+                keys.add(key)
                 ranks.append(int(file.header["rank"]))
-                self.command = str(file.header["command"])
+                self.command = (names_in if version == 1 else str)(str(file.header["command"]))
                 met: collections.Counter[object] = collections.Counter()
                 for part in self._parts(ranks[-1], file, width):
-                    met[key := (part.names[0], part.shape, part.ranks)] += 1
-                    parts[key, met[key]].append(part)
+                    met[kind := (part.names[0], part.shape, part.ranks)] += 1
+                    parts[kind, met[kind]].append(part)
             except (LookupError, TypeError, ValueError, RuntimeError) as error:
                 raise archive.damaged(path, error) from None
-        (self.world, self.asked), *others = sorted(runs)
+        (self.world, self.asked, self.version, _), *others = sorted(runs)
+        # A mark of the key of the rows' checksums. None if the ranks ran on several machines, each with its own.
+        self.key = keys.pop() if len(keys) == 1 else None
         if others or len(set(ranks)) < len(ranks):
-            raise CheckError(f"{str(folder)!r} holds files of several recordings. Keep each in a folder of its own.")
+            raise CheckError(
+                f"{str(folder)!r} holds files of several recordings, or runs. Keep each in a folder of its own."
+            )
         if len(ranks) < self.world:
             absent = next(rank for rank in range(self.world) if rank not in ranks)
             raise CheckError(

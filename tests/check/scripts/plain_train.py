@@ -20,6 +20,7 @@ def parse(argv):
         parser.add_argument(f"--{name}", default=default)
     for name, default in {"steps": 3, "accumulate": 1, "seed": 0, "lr": 1e-3, "clip": 0.0, "dropout": 0.0}.items():
         parser.add_argument(f"--{name}", default=default, type=type(default))
+    parser.add_argument("--token")
     parser.add_argument("--decay", type=float)
     for name in ("uneven", "tied", "compile", "closure", "guard", "short", "owners"):
         parser.add_argument(f"--{name}", action="store_true")

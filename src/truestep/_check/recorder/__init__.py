@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import archive, hooks, models, sketch
+from . import archive, hooks, identity, models, sketch
 from .evidence import MOST_ROWS, Evidence, dtype_name
 from .part import Part
 from .precision import coarsest
@@ -42,6 +42,19 @@ def rank_and_world() -> tuple[int, int]:
     return 0, 1
 
 
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    """What to record."""
+
+    steps: int
+    # Names only.
+    command: str = ""
+    # Of the rows' checksums, and never stored. Without one the ranks make their own.
+    key: str = ""
+    # Tells this run from others, if its ranks have no process group to agree in.
+    run: str = ""
+
+
 @dataclasses.dataclass
 class _Taken:
     """A part in the middle of a step."""
@@ -55,9 +68,10 @@ class _Taken:
 class Recorder:
     """A parameter's step n is the n-th call of an optimizer that holds it."""
 
-    def __init__(self, path: Callable[[], Path], steps: int, command: str, told: Callable[[], None]) -> None:
+    def __init__(self, path: Callable[[], Path], orders: Orders, told: Callable[[], None]) -> None:
         """`path` names the file, in the process that steps. `told` is called after each step."""
-        self._path, self._steps, self._command, self._told = path, steps, command, told
+        self._path, self._orders, self._steps, self._told = path, orders, orders.steps, told
+        self._key = ""
         self.writer: archive.Writer | None = None
         self.rank, self.is_done = 0, False
         self._evidence = Evidence()
@@ -154,8 +168,7 @@ class Recorder:
             self._parts.setdefault(id(tensor), [])
         self.rank, world = rank_and_world()
         if self.writer is None:
-            header = {"rank": self.rank, "world": world, "steps": self._steps, "command": self._command}
-            self.writer = archive.Writer(self._path(), header)
+            self.writer = archive.Writer(self._path(), self._header(world))
         self._width = sketch.width_for(world * sum(map(len, self._parts.values())) * 3 * self._steps)
         now = {id(each) for each in (*held, *(part.holder for part in found.hidden)) if each.requires_grad}
         # This optimizer's own groups may hold master weights by now.
@@ -167,6 +180,12 @@ class Recorder:
         self._unmet = trained - self._parts.keys()
         self._write([_Taken(part, {}, self._weights(part), None) for part in fresh if id(part.holder) not in now], {})
 
+    def _header(self, world: int) -> dict[str, Any]:
+        shared = identity.shared_secret(self.rank)
+        self._key = self._orders.key or shared or identity.new_secret()
+        marks = {"run": identity.keyed(shared or self._orders.run, "run"), "key": identity.keyed(self._key, "key")}
+        return {"rank": self.rank, "world": world, "steps": self._steps, "command": self._orders.command, **marks}
+
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._taken is None or not hooks.is_training_step():
             return
@@ -175,7 +194,7 @@ class Recorder:
         # A scaler's call is counted when it returns, so that of this step is still to come.
         skips = max(self._evidence.scaler_calls - self._applied, 0)
         self._applied += 1
-        seen = self._evidence.take(max(4 * MOST_ROWS // rank_and_world()[1], 64))
+        seen = self._evidence.take(max(4 * MOST_ROWS // rank_and_world()[1], 64), self._key)
         if taken or not self._counts:
             self._write(taken, {**seen, "skips": skips})
         complete = not self._unmet and all(self._counts[part] >= self._steps for part in self._awaited)
@@ -224,7 +243,7 @@ def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def serve(folder: str, steps: int, command: str) -> None:
+def serve(folder: str, **orders: Any) -> None:
     """Record this process for `truestep record`, which reads its progress from `folder` and ends it."""
 
     def tell() -> None:
@@ -237,7 +256,7 @@ def serve(folder: str, steps: int, command: str) -> None:
         if recorder.is_done:
             time.sleep(_PAUSE_SECONDS)
 
-    recorder = Recorder(lambda: Path(folder, f"{os.getpid()}.zip"), steps, command, tell)
+    recorder = Recorder(lambda: Path(folder, f"{os.getpid()}.zip"), Orders(**orders), tell)
     _for_good.enter_context(recorder.listening())
 
 

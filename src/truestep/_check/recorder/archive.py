@@ -1,6 +1,7 @@
 """A recording on disk: a folder with a zip file for each rank, of JSON and little-endian float64 values.
 
-header.json   the format and its version, the rank, the world size, the steps asked for, the command
+header.json   the format and its version, the rank, the world size, the steps asked for, the command's names,
+              and marks of the run and of the key of the rows' checksums
 N.json        one call of an optimizer: parts not described before, who took which step, and the evidence
 N.f64         for each entry of N.json, three sketches: weights before, gradient, weights after
 
@@ -22,7 +23,7 @@ import torch
 
 from .errors import CheckError
 
-FORMAT, VERSION = "truestep recording", 1
+FORMAT, VERSION = "truestep recording", 2
 _LARGEST = 2**30
 
 
@@ -70,10 +71,10 @@ def read(path: Path) -> RankFile:
             header = json.loads(file.read("header.json"))
             if header["format"] != FORMAT:
                 raise ValueError("its header names another format")
-            if header["version"] != VERSION:
+            if header["version"] not in (1, VERSION):
                 raise CheckError(
-                    f"{str(path)!r} has recording format {header['version']!r}, and this truestep reads format "
-                    f"{VERSION}. Record and compare with the same version of truestep."
+                    f"{str(path)!r} has recording format {header['version']!r}, and this truestep reads formats "
+                    f"1 to {VERSION}. Upgrade truestep."
                 )
             frames = [_frame(file, index) for index in range(len(file.infolist()) // 2)]
             return RankFile(header, frames, min(int(frame["width"]) for frame, _ in frames))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import hooks, models
+from . import hooks, identity, models
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -46,9 +46,10 @@ class Evidence:
         self._entry: int | None = None
         self._lots: torch.Tensor | None = None
 
-    def take(self, most_rows: int) -> dict[str, Any]:
+    def take(self, most_rows: int, key: str) -> dict[str, Any]:
         """What has been seen since the last call. `rows` is None if there were too many."""
         rows = self._rows if self._rows is not None and len(self._rows) <= most_rows else None
+        rows = rows and [[identity.keyed(key, checksum) for checksum in row] for row in rows]
         seen = {"dtypes": sorted(self.dtypes), "random": self._random, "rows": rows}
         self._reset()
         return seen

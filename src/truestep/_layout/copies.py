@@ -192,11 +192,11 @@ class Copies:
         )
 
 
-def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's norm and two fixed random projections of it. Tensors a distance d apart differ by about d in these."""
+def fingerprint(tensor: torch.Tensor, width: int = 2) -> torch.Tensor:
+    """A tensor's norm and `width` fixed random projections. Tensors a distance d apart differ by about d in each."""
     device = CPU if tensor.device.type == "mps" else tensor.device
-    columns, rows = (factor.to(device) for factor in _directions())
-    projections = torch.zeros(2, dtype=torch.float64, device=device)
+    columns, rows = (factor.to(device) for factor in _directions(width))
+    projections = torch.zeros(width, dtype=torch.float64, device=device)
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     offset = 0
@@ -211,7 +211,7 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _directions() -> tuple[torch.Tensor, torch.Tensor]:
+def _directions(width: int) -> tuple[torch.Tensor, torch.Tensor]:
     generator = torch.Generator(CPU).manual_seed(0)
-    columns = torch.randn(_COLUMNS, 2, dtype=torch.float64, device=CPU, generator=generator)
-    return columns, torch.randn(8191, 2, dtype=torch.float64, device=CPU, generator=generator).sign()
+    columns = torch.randn(_COLUMNS, width, dtype=torch.float64, device=CPU, generator=generator)
+    return columns, torch.randn(8191, width, dtype=torch.float64, device=CPU, generator=generator).sign()

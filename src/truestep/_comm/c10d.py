@@ -109,11 +109,12 @@ def new_group(ranks: Sequence[int], *, agreed_count: int | None) -> dist.Process
 
     The whole world calls this, or else only the members do and pass the largest `group_count()` among them.
     """
+    timeout = timeout_of(world()) or None
     if agreed_count is None:
-        group = dist.new_group(list(ranks), timeout=timeout_of(world()) or None)
+        group = dist.new_group(list(ranks), timeout=timeout)
     else:
-        with _as_many_groups_as(agreed_count):
-            group = dist.new_group(list(ranks), timeout=timeout_of(world()) or None, use_local_synchronization=True)
+        with _as_many_groups_as(agreed_count), _without_splitting() as device:
+            group = dist.new_group(list(ranks), timeout=timeout, use_local_synchronization=True, device_id=device)
     return group if isinstance(group, dist.ProcessGroup) else None
 
 
@@ -131,11 +132,28 @@ def _as_many_groups_as(count: int) -> Iterator[None]:
             del names[filler]
 
 
+@contextlib.contextmanager
+def _without_splitting() -> Iterator[torch.device | None]:
+    """In a world that is bound to a device, a new group splits the world's communicator, which takes all its ranks."""
+    device, world().bound_device_id = world().bound_device_id, None
+    try:
+        yield device
+    finally:
+        world().bound_device_id = device
+
+
 def sever(backend: Any) -> None:
     """Break a backend's connections, so that every rank that waits in it raises."""
-    with contextlib.suppress(RuntimeError):
-        if is_gloo(backend):
-            # gloo's abort() leaves pending calls waiting, but a receive that times out closes all its connections.
-            backend.recv_anysource([torch.zeros(1, device=CPU)], UNUSED_TAG).wait(timedelta(milliseconds=1))
-        else:
+    if not is_gloo(backend):
+        with contextlib.suppress(RuntimeError):
             backend.abort()
+        return
+    # gloo's abort() leaves pending calls waiting, but a receive that times out closes all its connections.
+    for _ in range(backend.size()):
+        try:
+            work = backend.recv_anysource([torch.zeros(1, device=CPU)], UNUSED_TAG)
+        except RuntimeError:
+            continue  # A lazy group asks the store, which may be gone, once for each rank that it has yet to meet.
+        with contextlib.suppress(RuntimeError):
+            work.wait(timedelta(milliseconds=1))
+        return

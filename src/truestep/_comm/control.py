@@ -4,33 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-import secrets
+import threading
 import time
 import weakref
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
-from truestep._comm import c10d
+from truestep._comm import c10d, rendezvous
 from truestep._comm.c10d import Ranks
+from truestep._comm.tree import WIDTH, Bell, Tree
 from truestep._errors import StepError, name_ranks, summary
 
 _SLOTS = 48
-# The tag of what `send_bytes` sends.
-_BYTES = 1
 _SHORTEST_TIMEOUT = timedelta(minutes=30)
 _FATAL_REASON = "verdict"
 # Seconds within which all connections of a process that has ended are seen to close.
 _CLOSING = 0.5
+_PROBE_EVERY = 2.0
+# A wait returns to Python this often, where signal handlers can run.
+_SLICE = timedelta(seconds=0.1)
 
 _controls: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Ranks, Control]] = weakref.WeakKeyDictionary()
-_connections: Counter[Ranks] = Counter()
 
 
 def control_of(ranks: Iterable[int]) -> Control:
@@ -44,12 +43,20 @@ def control_of(ranks: Iterable[int]) -> Control:
     return known[members]
 
 
+def open_controls() -> list[Control]:
+    """The channels between several ranks that this rank has in the current world."""
+    return list(_controls.get(c10d.world(), {}).values()) if c10d.is_running() else []
+
+
 class Control:
-    """Small collectives over a gloo backend that torch's dispatcher never sees. With one rank they are local.
+    """Small collectives over a tree of gloo groups that torch's dispatcher never sees. With one rank they are local.
 
     Every exchange opens with an all-reduce of one fixed size that carries its topic. Ranks that have gone separate
     ways therefore get an error, where collectives of different sizes would abort the process.
     """
+
+    # Every exchange of this process carries it, whatever its topic.
+    note: ClassVar[int] = 0
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -61,22 +68,25 @@ class Control:
         # Seconds that this rank has spent blocked in exchanges, in all.
         self.waited = 0.0
         self.fatal_reason: str | None = None
+        # The largest note that any exchange has brought, and their number.
+        self.heard = self.exchanges = 0
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
         if self.size > 1:
             self._connect()
 
     def _connect(self) -> None:
         self.timeout = max(_SHORTEST_TIMEOUT, c10d.timeout_of(c10d.world()))
-        # The launcher's store outlives a restart of the job, and so would keys under a fixed name.
-        _connections[self.ranks] += 1
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"truestep/{zlib.crc32(repr(self.ranks).encode())}/{restart}/{_connections[self.ranks]}"
-        self.store: dist.Store = dist.PrefixStore(prefix, c10d.world_store())
         _require_real_ranks()
-        with _without_preempting():
-            self._backend: Any = dist.ProcessGroupGloo(self.store, self.index, self.size, self.timeout)
-        (nonce,) = self.maximum("connecting", [secrets.randbits(62)])
-        self.store = dist.PrefixStore(str(nonce), self.store)
+        self._tree = Tree(self.ranks, self.index, self.timeout)
+        self.store: dist.Store = self._tree.store
+        # Rung when an attempt has failed, so that nobody needs to poll the store.
+        self.alarm = Bell(self._tree, tag=1)
+        # Why a neighbour gave up. Without it, that rank would look the same as a lost one.
+        self._last_words = Bell(self._tree, tag=2, length=2400)
+        self._giving_up = threading.RLock()
+        self._next_probe, self._seen_closed = time.monotonic() + _PROBE_EVERY, False
+        self._stores: dict[Ranks, dist.Store] = {}
+        self.maximum("connecting", [])
 
     def require_idle(self, topic: str) -> None:
         if self.in_attempt:
@@ -91,8 +101,9 @@ class Control:
         if self.size == 1:
             return list(values)
         code = zlib.crc32(topic.encode())
-        slots = torch.tensor([code, -code, *values, *[0] * (_SLOTS - len(values))], device=c10d.CPU)
-        highest, lowest, *agreed = self._all_reduce(slots, dist.ReduceOp.MAX).tolist()
+        slots = torch.tensor([code, -code, self.note, *values, *[0] * (_SLOTS - len(values))], device=c10d.CPU)
+        highest, lowest, note, *agreed = self._all_reduce(slots, dist.ReduceOp.MAX).tolist()
+        self.heard, self.exchanges = max(self.heard, note), self.exchanges + 1
         if highest != -lowest:
             raise StepError(
                 f"Rank {self.rank} is {topic} while another rank is doing something else. Every rank of the group "
@@ -122,17 +133,14 @@ class Control:
         return [bytes(joined[ends[i] : ends[i + 1]]) for i in range(self.size)]
 
     def send_bytes(self, topic: str, payload: bytes, *, sender: int, receiving: bool) -> bytes:
-        """The payload of the rank at index `sender`, on the ranks that are `receiving`. It goes to no others."""
+        """The payload of the rank at index `sender`, on those that are `receiving`. It crosses only their branches."""
         wanted = torch.zeros(self.size + 1, dtype=torch.int64, device=c10d.CPU)
         wanted[self.index], wanted[-1] = receiving, len(payload)
-        *receivers, length = self.maximum_of(topic, wanted).tolist()
-        if self.index == sender:
-            sent = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-            self._wait(lambda: [self._backend.send([sent], index, _BYTES) for index, on in enumerate(receivers) if on])
-        received = bytearray(length if receiving else 0)
-        if receiving:
-            self._wait(lambda: [self._backend.recv([torch.frombuffer(received, dtype=torch.uint8)], sender, _BYTES)])
-        return bytes(received)
+        *flags, length = self.maximum_of(topic, wanted).tolist()
+        message = bytearray(payload if self.index == sender else b"")
+        if self.size > 1 and length:
+            self._wait(self._tree.send(message, length, sender, [index for index, on in enumerate(flags) if on]))
+        return bytes(message) if receiving else b""
 
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every rank's JSON value, in the order of `ranks`."""
@@ -145,7 +153,9 @@ class Control:
         error = None
         try:
             yield
-        except Exception as caught:
+        except GeneratorExit:
+            raise
+        except BaseException as caught:
             error = caught
         if self.maximum(topic, [error is not None])[0]:
             raise self.share(error, kind)
@@ -156,7 +166,7 @@ class Control:
         error = None
         try:
             proposed = propose()
-        except Exception as caught:
+        except BaseException as caught:
             error = caught
         failed, *agreed = self.maximum(topic, [error is not None, *(proposed.get(key, 0) for key in keys)])
         if failed:
@@ -191,72 +201,108 @@ class Control:
         if (group := c10d.new_group(ranks, agreed_count=count)) is not None:
             self._groups[ranks] = group
 
+    def store_for(self, ranks: Ranks) -> dist.Store:
+        """A store for what these ranks tell each other in every step. Each rank names the one set it is in.
+
+        The job's store would have to serve all sets, so the first rank of each hosts one.
+        """
+        if len(ranks) in (1, self.size):
+            return self.store
+        topic, own, offer = "opening stores", rendezvous.own_host(self.store), None
+        hosts = dict(zip(self.ranks, self.gather(topic, own), strict=True))
+        address = rendezvous.address_among(own, (rendezvous.Host(*hosts[rank]) for rank in ranks))
+        with self.raise_on_all(topic):
+            if self.rank == ranks[0] and ranks not in self._stores and address is not None:
+                self._stores[ranks] = server = rendezvous.serve_store(address, self.timeout)
+                offer = address, server.port
+        offer = self.gather(topic, offer)[self.ranks.index(ranks[0])]
+        with self.raise_on_all(topic):
+            if offer is not None and ranks not in self._stores:
+                self._stores[ranks] = dist.TCPStore(*offer)
+        return self._stores.get(ranks, self.store)
+
     def lost(self, ranks: Iterable[int]) -> list[int]:
-        """Those of `ranks` whose connection has closed. Unlike silence, that cannot be mistaken for slowness."""
-        closed = []
-        for rank in ranks:
-            try:
-                if rank != self.rank:
-                    self._backend.recv([torch.zeros(1, device=c10d.CPU)], self.ranks.index(rank), c10d.UNUSED_TAG)
-            except RuntimeError:
-                closed.append(rank)
-        return closed
+        """Those of `ranks` that are this rank's neighbours in the tree, and whose connection has closed without a word.
 
-    def read_fatal_reason(self, store: dist.Store) -> str | None:
-        return store.get(_FATAL_REASON).decode() if store.check([_FATAL_REASON]) else None
+        Unlike silence, that cannot be mistaken for slowness.
+        """
+        closed = {self.ranks[other] for other in self._tree.neighbours if self._tree.is_closed(other)}
+        closed -= {self.ranks[other] for other in self._last_words.heard()}
+        return sorted(closed.intersection(ranks)) if closed else []
 
-    def give_up(self, reason: str, store: dist.Store) -> StepError:
-        """End this channel for good. The first reason that any rank gives is the one that all ranks report."""
-        if self.fatal_reason is None:
-            with contextlib.suppress(RuntimeError):  # The lost rank may be the one that hosted the store.
-                reason = store.compare_set(_FATAL_REASON, "", reason).decode()
-            self.fatal_reason = reason
-            c10d.sever(self._backend)
+    def is_broken(self) -> bool:
+        """Whether a rank has given up or was lost, as far as this one can see. It is cheap enough to ask often."""
+        if self.fatal_reason is not None or self._last_words.heard():
+            return True
+        if time.monotonic() < self._next_probe:
+            return False
+        # A rank that has finished the job's last exchange may exit a moment before this one has.
+        seen_before, self._seen_closed = self._seen_closed, any(map(self._tree.is_closed, self._tree.successors))
+        self._next_probe = time.monotonic() + (_CLOSING if self._seen_closed else _PROBE_EVERY)
+        return seen_before and self._seen_closed
+
+    def give_up(self, reason: str, store: dist.Store | None) -> StepError:
+        """End this channel for good. The first reason that any rank leaves in the store is the one that all report."""
+        with self._giving_up:
+            if self.fatal_reason is None:
+                with contextlib.suppress(RuntimeError):  # The lost rank may be the one that hosted the store.
+                    reason = reason if store is None else store.compare_set(_FATAL_REASON, "", reason).decode()
+                self.fatal_reason = reason
+                self._last_words.ring(reason)
+                self._tree.sever()
         return StepError(f"{self.fatal_reason} The process groups cannot be used again: restart from a checkpoint.")
 
     def diagnose(self, error: BaseException, store: dist.Store, otherwise: str = "") -> str:
         """Why the ranks cannot go on. `store` is the calling thread's own connection."""
-        deadline = time.monotonic() + _CLOSING
-        while not (lost := self.lost(self.ranks)) and time.monotonic() < deadline:
+        # A lost rank in another branch must first be missed there.
+        deadline = time.monotonic() + (_CLOSING if self.size <= WIDTH else _PROBE_EVERY + 3 * _CLOSING)
+        while True:
+            lost = self.lost(self.ranks)
+            with self._giving_up:
+                if known := self.fatal_reason or next(iter(self._last_words.heard().values()), None):
+                    return known
+            if lost:
+                with_store = lost[0] == 0 and not _answers(store)
+                who = "rank 0, and the store with it" if with_store else name_ranks(lost)
+                return f"Lost {who}: killed, crashed or exited while the others were still training."
+            if time.monotonic() > deadline:
+                return f"{otherwise or f'Rank {self.rank} could not reach the others'} ({summary(error)})."
             time.sleep(0.01)
-        if not lost:
-            return f"{otherwise or f'Rank {self.rank} could not reach the others'} ({summary(error)})."
-        how = "killed, crashed or exited while the others were still training."
-        if lost[0] != 0 or _answers(store):
-            return f"Lost {name_ranks(lost)}: {how}"
-        # With no store to agree in, a rank that gave up a moment ago looks the same as the one that was lost.
-        also = f" No answer from {name_ranks(lost[1:])} either, perhaps for that reason." if lost[1:] else ""
-        return f"Lost rank 0, and the store with it: {how}{also}"
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
-        self._wait(lambda: [self._backend.allreduce(tensor, op)])
+        self._wait(self._tree.all_reduce(tensor, op))
         return tensor
 
-    def _wait(self, start: Callable[[], list[Any]]) -> None:
+    def _wait(self, works: Iterator[Any]) -> None:
         if self.fatal_reason is not None:
             raise self.give_up(self.fatal_reason, self.store)
-        started = time.perf_counter()
+        started = time.monotonic()
         try:
-            for work in start():
-                work.wait()
+            for work in works:
+                while not _ends_soon(work):
+                    if self.is_broken():
+                        raise RuntimeError("connection closed")
         except RuntimeError as error:
-            raise self.give_up(self.fatal_reason or self.diagnose(error, self.store), self.store) from error
+            raise self.give_up(self.diagnose(error, self.store), self.store) from error
+        except BaseException as error:
+            # An exchange that is left half done can be neither finished nor begun again.
+            self.give_up(f"Rank {self.rank} was interrupted while it waited for the others ({summary(error)}).", None)
+            raise
         finally:
-            self.waited += time.perf_counter() - started
+            now = time.monotonic()
+            self.waited += now - started
+        self._next_probe, self._seen_closed = now + _PROBE_EVERY, False
 
 
-@contextlib.contextmanager
-def _without_preempting() -> Iterator[None]:
-    """Threads that start in here do not displace a running one when they wake.
-
-    On a full machine gloo's would displace the thread that holds its lock, and then spin until the next tick.
-    """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+def _ends_soon(work: Any) -> bool:
+    """A collective, unlike a send or a receive, runs on unharmed after a wait for it has timed out."""
+    try:
+        work.wait(_SLICE)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
 
 
 def _require_real_ranks() -> None:

@@ -1,14 +1,15 @@
 """The side thread that answers an alarm for a rank whose main thread may be stuck in a collective.
 
-It talks only to the store, never to the device. The rank that raised the alarm coordinates: it reads how many calls
-each rank has made, then the few calls that some rank lacks, and hands each rank its stand-ins. The store's traffic is
-therefore linear in the number of ranks.
+It never touches the device, and turns to the store only once the alarm has rung. The rank that raised the alarm
+coordinates: it reads how many calls each rank has made, then the few calls that some rank lacks, and hands each rank
+its stand-ins. A failure's traffic in the store is therefore linear in the number of ranks.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import threading
 import time
 from collections import defaultdict
@@ -16,9 +17,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
-from truestep._comm import c10d
+from truestep._comm import c10d, rendezvous
 from truestep._comm.control import Control
 from truestep._errors import name_ranks, summary
 from truestep._recovery import plan
@@ -26,8 +28,11 @@ from truestep._recovery.intercept import POINT_TO_POINT, Call, CallLog
 
 # Seconds that a rank runs on after another rank's error, so that the same error on both is raised as each one's own.
 _GRACE = 1.0
-_PROBE_EVERY = 2.0
+_TICK = 0.02
+# While the ranks are agreeing on a recovery.
+_PROBE_EVERY = 0.2
 _PARK_AFTER = 1.0
+_STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 
 
 class GivenUp(Exception):
@@ -40,10 +45,12 @@ class Attempt:
 
     number: int
     call_log: CallLog
-    started: float = field(default_factory=time.monotonic)
+    # This rank has set the alarm's key, or found it set.
+    alarmed: bool = False
     # The main thread has left the attempt's work, and makes no more calls.
     stopped: bool = False
     stopped_frozen: bool = False
+    given_up: bool = False
     answered: threading.Event = field(default_factory=threading.Event)
     stand_ins: list[Call] = field(default_factory=list)
     # The groups to drain afterwards.
@@ -68,13 +75,12 @@ class Watcher:
         self._control = control
         # The main thread may be blocked on the shared connection, as it is while NCCL sets up.
         self._store: dist.Store = control.store.clone()  # type: ignore[attr-defined]
-        # All ranks together ask the store at most 5,000 times a second.
-        self._interval = min(max(control.size / 5000, 0.02), 1.0)
         self._attempt: Attempt | None = None
         self._closed = False
         self._awake, self._nudged = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="truestep-watcher", daemon=True)
         self._thread.start()
+        _launch_kernels_without_the_gil()
 
     def watch(self, attempt: Attempt | None) -> None:
         self._attempt = attempt
@@ -82,6 +88,9 @@ class Watcher:
             self._awake.set()
 
     def nudge(self) -> None:
+        """After setting the alarm's key."""
+        if (attempt := self._attempt) is not None:
+            attempt.alarmed = True
         self._nudged.set()
 
     def is_alive(self) -> bool:
@@ -95,9 +104,9 @@ class Watcher:
             self._thread.join(5)
 
     def _run(self) -> None:
-        probed = active = time.monotonic()
+        active = time.monotonic()
         while self._awake.wait() and not self._closed:
-            self._nudged.wait(self._interval)
+            self._nudged.wait(_TICK)
             self._nudged.clear()
             attempt, now = self._attempt, time.monotonic()
             if attempt is None:
@@ -106,10 +115,9 @@ class Watcher:
                     if self._attempt is not None or self._closed:
                         self._awake.set()
                 continue
-            probe, active = now - max(probed, attempt.started) > _PROBE_EVERY, now
-            probed = now if probe else probed
+            active = now
             try:
-                self._look(attempt, probe)
+                self._look(attempt)
             except MemoryError:
                 continue  # The main thread is about to fail, and will then make room.
             except Exception as error:
@@ -117,20 +125,20 @@ class Watcher:
                     known = isinstance(error, GivenUp)
                     self.give_up(attempt, str(error) if known else self._control.diagnose(error, self._store))
 
-    def _look(self, attempt: Attempt, probe: bool) -> None:
-        control = self._control
-        if attempt.answered.is_set():
-            if control.fatal_reason is None:  # torch logs a stack trace for every call on a store that is gone.
-                self._check_fatal_reason()
-        elif self._store.check([attempt.key("alarm")]):
+    def _look(self, attempt: Attempt) -> None:
+        control, answered = self._control, attempt.answered.is_set()
+        if attempt.given_up:
+            return
+        if control.is_broken():  # NCCL may wait for a killed rank without ever noticing.
+            raise RuntimeError("connection closed")
+        # A neighbour that is ahead may ring for the next attempt.
+        if not answered and (attempt.alarmed or control.alarm.heard()) and self._store.check([attempt.key("alarm")]):
+            control.alarm.ring()
             self._answer(attempt, json.loads(self._store.get(attempt.key("alarm"))))
-        elif probe and not attempt.stopped:
-            # NCCL may wait for a killed rank without ever noticing.
-            self._check_fatal_reason()
-            self._check_alive([control.ranks[(control.index + 1) % control.size]])
 
     def give_up(self, attempt: Attempt, reason: str, store: dist.Store | None = None) -> None:
         """Break every connection that this rank may be waiting on. Its peers then fail too, and do the same."""
+        attempt.given_up = True
         attempt.call_log.freeze()
         self._control.give_up(reason, store or self._store)
         for group in list(attempt.call_log.groups.values()):
@@ -154,8 +162,9 @@ class Watcher:
         self._put({attempt.key("tail", me): told})
         if me == leader:
             self._hand_out(attempt)
-        stand_ins, attempt.groups = self._await({leader: attempt.key("plan", me)})[leader]
-        attempt.stand_ins = [Call(*call) for call in stand_ins]
+        calls_owed, attempt.groups = self._await({leader: attempt.key("plan", me)})[leader]
+        attempt.stand_ins = [Call(*call) for call in calls_owed]
+        self._control.alarm.reset()
         attempt.answered.set()
 
     def _hand_out(self, attempt: Attempt) -> None:
@@ -182,26 +191,28 @@ class Watcher:
     def _await(self, keys: Mapping[int, str]) -> dict[int, Any]:
         """The value that each rank puts under its key."""
         started = probed = time.monotonic()
-        pause = 0.0005
+        control, pauses = self._control, rendezvous.pauses(self._control.size)
         while not self._store.check(list(keys.values())):
-            time.sleep(pause)
-            pause, now = min(pause * 1.5, self._interval), time.monotonic()
-            if now - probed > 10 * self._interval:
+            time.sleep(next(pauses))
+            if (now := time.monotonic()) - probed > _PROBE_EVERY:
                 probed = now
-                self._check_fatal_reason()
-                silent = [rank for rank, key in keys.items() if not self._store.check([key])]
-                self._check_alive(silent)
-                if silent and (self._closed or now - started > self._control.timeout.total_seconds()):
-                    raise GivenUp(f"No answer from {name_ranks(silent)} in {now - started:.0f} s.")
+                if control.is_broken() or control.lost(control.ranks):
+                    raise RuntimeError("connection closed")
+            is_late = self._closed or now - started > control.timeout.total_seconds()
+            if is_late and (silent := [rank for rank, key in keys.items() if not self._store.check([key])]):
+                raise GivenUp(f"No answer from {name_ranks(silent)} in {now - started:.0f} s.")
         return dict(zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True))
 
-    def _check_fatal_reason(self) -> None:
-        if (fatal_reason := self._control.read_fatal_reason(self._store)) is not None:
-            raise GivenUp(fatal_reason)
 
-    def _check_alive(self, ranks: Sequence[int]) -> None:
-        if self._control.lost(ranks):
-            raise GivenUp(self._control.diagnose(RuntimeError("connection closed"), self._store))
+def _launch_kernels_without_the_gil() -> None:
+    """A launch blocks while the device's queue is full, as it soon is behind a collective that a failed rank lacks.
+
+    Inductor's own launcher holds the GIL meanwhile, so that the watcher could never answer. Triton's lets go of it.
+    """
+    if torch.accelerator.current_accelerator() is not None and _STATIC_LAUNCHER not in os.environ:
+        from torch._inductor import config
+
+        config.use_static_cuda_launcher = False
 
 
 def forget(attempt: Attempt, control: Control) -> None:

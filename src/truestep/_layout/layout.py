@@ -21,6 +21,7 @@ from truestep._layout.declarations import DeclarationChecks, check_declarations
 from truestep._layout.explain import explain
 from truestep._layout.local_layout import LocalLayout, exchange
 from truestep._layout.sync import Mode, Routes, Sync
+from truestep._layout.warm_up import Use, uses_by_parameters, warm_up
 from truestep._torch import dtensor
 
 _TOPIC = "building a Layout"
@@ -93,6 +94,11 @@ class Layout:
         self._routes = Routes(local_layout, self._global)
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
         self._make_groups([self._global.data, *self._routes.partial, *self._routes.tied])
+        self._pipeline_group = model._group if isinstance(model, Pipeline) else None
+        # Where a pipeline's stages leave each other the shapes of what they send.
+        self._stage_store = None
+        if self._pipeline_group is not None and self._control.size > 1:
+            self._stage_store = self._control.store_for(local_layout.stages)
         # The gradients that sync_grads() last summed, each with its version then.
         self._synced: list[tuple[weakref.ref[torch.Tensor], int]] = []
 
@@ -161,6 +167,13 @@ class Layout:
     def _make_groups(self, wanted: Iterable[Ranks]) -> None:
         distinct = {id(ranks): ranks for ranks in wanted}.values()
         self._groups |= self._control.groups_for(distinct, self._local.groups)
+
+    def _warm_up(self, dtypes: Dtypes) -> None:
+        """Connect the groups that a step will use. A collective."""
+        uses = [(group, Use.COLLECTIVES) for group in filter(None, [*self._groups.values(), self._copies.group])]
+        uses += [(self._pipeline_group, Use.NEIGHBOURS)] if self._pipeline_group is not None else []
+        uses += uses_by_parameters(self._local, self._routes, self._groups, dtypes)
+        warm_up(uses, self._copies.device, self._control)
 
     def _sync(self, indices: Sequence[int], dtypes: Dtypes, mode: Mode) -> Sync:
         return Sync(self._local, self._global, self._routes, self._declarations, self._groups, indices, dtypes, mode)

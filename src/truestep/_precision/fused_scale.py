@@ -29,7 +29,9 @@ def multiplied(
         yield
         return
     kinds = list(zip([grad.dtype for grad in grads], factors, copied, strict=True))
-    if grads and not watched and all(kind[1] == factors[0] and _can_fuse(*kind) for kind in set(kinds)):
+    # Adam and Adagrad copy the divisor to each other device without waiting, and the CPU's kernel reads it at once.
+    on_one_device = len({grad.device for grad in grads}) == 1
+    if on_one_device and not watched and all(kind[1] == factors[0] and _can_fuse(*kind) for kind in set(kinds)):
         # No found_inf goes with it: a step that is not finite never gets here.
         with patch(optimizer, grad_scale=_divisor(factors[0], grads[0].device)):
             yield

@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
-from truestep._compat import torch_names
+from truestep._compat import assign, torch_names
 
 POINT_TO_POINT = ("send", "recv_")
 _GATHERS = ("_allgather_base_", "allgather_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
@@ -58,6 +58,8 @@ class CallLog:
         self.batched: list[StorageWeakRef] = []
         # Groups whose batch of collectives was refused as it ended, which leaves the backend's own batch open.
         self.unfinished: list[dist.ProcessGroup] = []
+        # By group: the thread that last began a batch in the backend, and the batch's device.
+        self.batch_openers: dict[str, tuple[int, torch.device]] = {}
         # The thread that runs the attempt's work, while it does.
         self.thread: int | None = threading.get_ident()
         self._ranks = ranks
@@ -130,6 +132,7 @@ class Route(NamedTuple):
 _library: torch.library.Library | None = None
 _users = 0
 _call_log: CallLog | None = None
+_start_batch = dist.ProcessGroup._start_coalescing
 
 
 def require_names() -> None:
@@ -146,6 +149,7 @@ def install() -> None:
         _library = torch.library.Library("c10d", "IMPL")
         for op in (op.name for op in torch_names.C10D_OPS.names if hasattr(torch.ops.c10d, op.name)):
             _library.impl(op, torch.compiler.disable(_kernel(op)), "BackendSelect", with_keyset=True)
+        assign(dist.ProcessGroup, _start_coalescing=_note_batch)
 
 
 def uninstall() -> None:
@@ -154,6 +158,13 @@ def uninstall() -> None:
     if not _users and _library is not None:
         _library._destroy()
         _library = None
+        assign(dist.ProcessGroup, _start_coalescing=_start_batch)
+
+
+def _note_batch(group: dist.ProcessGroup, device: torch.device) -> None:
+    if (call_log := _call_log) is not None and call_log.covers_this_thread():
+        call_log.batch_openers[group.group_name] = threading.get_ident(), device
+    _start_batch(group, device)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,24 @@ import torch
 from truestep._torch import dtensor
 
 _MESSAGES = re.compile(
-    "can't allocate memory|DefaultCPUAllocator: not enough memory|bad_alloc|Cannot allocate memory"
-    "|(CUDA|HIP|XPU|MPS backend)( error:| driver error:)? out of memory|Cuda failure 2 'out of memory'"
-    r"|(CUBLAS|CUDNN|CUSPARSE|CUSOLVER|HIPBLAS)_STATUS_(ALLOC_FAILED|INTERNAL_ERROR_\w+_ALLOCATION_FAILED)"
-    r"|CUFFT_ALLOC_FAILED|Triton Error \[CUDA\]: out of memory",
+    "|".join(
+        (
+            "can't allocate memory|DefaultCPUAllocator: not enough memory|bad_alloc|Cannot allocate memory",
+            "(CUDA|HIP|XPU|MPS backend)( error:| driver error:)? out of memory",
+            "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
+            r"(Cuda|HIP) failure (2 )?'out of memory'|Failed to CUDA (host )?c?alloc",
+            r"Triton Error \[(CUDA|HIP)\]:.* out of memory",
+            r"(CU|HIP)[A-Z]+_(STATUS_)?(ALLOC_FAILED|INTERNAL_ERROR_\w+_ALLOCATION_FAILED)",
+            "miopenStatusAllocFailed|rocblas_status_memory_error",
+            "(UR_RESULT|ZE_RESULT|PI)_ERROR_OUT_OF_(DEVICE_MEMORY|HOST_MEMORY|RESOURCES)",
+            # These have other causes too. Such a one persists down to one row, and is then raised with its own words.
+            # torch drops each of cuDNN's algorithms whose workspace does not fit, and reports only that none is left.
+            "unable to find an engine to execute this computation|Unable to find a valid cuDNN algorithm",
+            # A library allocates its handle, outside torch's cache, when each thread first uses it.
+            "(CUBLAS|CUDNN|CUSPARSE|CUSOLVER|HIPBLAS)_STATUS_NOT_INITIALIZED",
+            "INTERNAL_ERROR, when calling `cusolverDnCreate",
+        )
+    )
 )
 
 

@@ -1,11 +1,17 @@
-"""Zero-filled c10d calls that answer what other ranks are waiting for, and the clean-up around them."""
+"""c10d calls that answer what other ranks are waiting for, and the clean-up around them.
+
+Kernels that those ranks have already queued will read what a stand-in sends, and an assert on a GPU ends the process.
+So a stand-in leaves a reduction as it is, and elsewhere sends floats that can be normalised, and index 0.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +31,10 @@ _REDUCTIONS = {
     "_reduce_scatter_base_": ("_reduce_scatter_base", "ReduceScatterOptions"),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor_coalesced", "ReduceScatterOptions"),
 }
+
+
+# Positive, unequal, with squares that fp16 can hold, and too small to make a layer overflow if they are its weights.
+_HARMLESS = (2.0**-10, 2.0**-9)
 
 
 def group_named(name: str) -> dist.ProcessGroup:
@@ -52,19 +62,25 @@ def _transfer(group: dist.ProcessGroup, calls: list[Call], batched: bool) -> lis
 
 def _transfer_op(group: dist.ProcessGroup, call: Call) -> dist.P2POp:
     function, peer = (dist.isend, call.args["dst"]) if call.op == "send" else (dist.irecv, call.args["src"])
-    return dist.P2POp(function, _zeros(call.args["tensors"][0]), group=group, tag=call.args["tag"], group_peer=peer)
+    return dist.P2POp(
+        function, _filled(call.args["tensors"][0], _harmless), group=group, tag=call.args["tag"], group_peer=peer
+    )
 
 
-def _start(op: Any) -> Any:
-    return (op.group.send if op.op is dist.isend else op.group.recv)([op.tensor], op.group_peer, op.tag)
+def _start(op: Any, through: Any = None) -> Any:
+    through = through or op.group
+    return (through.send if op.op is dist.isend else through.recv)([op.tensor], op.group_peer, op.tag)
 
 
 def _collective(group: dist.ProcessGroup, call: Call) -> None:
-    args = {name: _zeros(value) for name, value in call.args.items()}
+    kind = dist.ReduceOp.RedOpType(call.args["reduce_op"]) if call.op in _REDUCTIONS else None
+    fill = _harmless if kind is None else functools.partial(_neutral, kind)
+    args = {name: _filled(value, fill) for name, value in call.args.items()}
+    if args.get("device_ids"):  # A barrier's, which name the device of the rank that made it.
+        args["device_ids"] = [c10d.accelerator().index or 0]
     if call.op in _REDUCTIONS:
         method, options_type = _REDUCTIONS[call.op]
         options = getattr(native, options_type)()
-        kind = dist.ReduceOp.RedOpType(args["reduce_op"])
         options.reduceOp = dist._make_nccl_premul_sum(1.0) if kind == dist.ReduceOp.PREMUL_SUM else kind
         if call.op == "reduce_":
             options.rootRank = args["root_rank"]
@@ -77,19 +93,39 @@ def _collective(group: dist.ProcessGroup, call: Call) -> None:
     work.wait()
 
 
-def _zeros(value: Any) -> Any:
+def _filled(value: Any, fill: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, list):
-        return [_zeros(item) for item in value]
+        return [_filled(item, fill) for item in value]
     if not isinstance(value, dict):
         return value
     dtype = getattr(torch, value["dtype"].removeprefix("torch."))
     device = c10d.CPU if value["device"] == "cpu" else c10d.accelerator()
     if "sparse_dim" not in value:
-        return torch.zeros(value["shape"], dtype=dtype, device=device)
+        return fill(torch.zeros(value["shape"], dtype=dtype, device=device))
     dims = value["sparse_dim"]
     indices = torch.zeros(dims, 0, dtype=torch.int64, device=device)
     values = torch.zeros(0, *value["shape"][dims:], dtype=dtype, device=device)
     return torch.sparse_coo_tensor(indices, values, value["shape"], check_invariants=False)
+
+
+def _harmless(zeros: torch.Tensor) -> torch.Tensor:
+    if not (zeros.is_floating_point() or zeros.is_complex()):
+        return zeros
+    if zeros.itemsize == 1:  # 8-bit floats have few kernels. In each format these bits are a small positive number.
+        return zeros.view(torch.uint8).fill_(8).view(zeros.dtype)
+    return zeros.uniform_(*_HARMLESS, generator=torch.Generator(zeros.device))
+
+
+def _neutral(kind: Any, zeros: torch.Tensor) -> torch.Tensor:
+    ops = dist.ReduceOp
+    if kind == ops.PRODUCT or (zeros.dtype == torch.bool and kind in (ops.MIN, ops.BAND)):
+        return zeros.fill_(1)
+    if kind == ops.BAND:
+        return zeros.bitwise_not_()
+    if kind in (ops.MIN, ops.MAX) and zeros.dtype != torch.bool:
+        limits = torch.finfo(zeros.dtype) if zeros.is_floating_point() else torch.iinfo(zeros.dtype)
+        return zeros.fill_(limits.max if kind == ops.MIN else limits.min)
+    return zeros
 
 
 def hold_open_batches(call_log: CallLog) -> list[torch.UntypedStorage | None]:
@@ -107,15 +143,35 @@ def close_open_batches(calls: list[Call], call_log: CallLog) -> list[Call]:
     open_batches = distributed_c10d._world.pg_coalesce_state
     groups = {str(group.group_name): group for group in [*open_batches, *call_log.unfinished]}
     joining = [call for call in calls if call.group in groups and call.op in POINT_TO_POINT and call.batched]
-    ops = [_transfer_op(groups[call.group], call) for call in joining]
-    call_log.transfers += filter(None, map(_start, ops))
-    for group in groups.values():
-        for device_type, backend in c10d.backends(group).items():
-            if backend.supports_coalescing:
-                with contextlib.suppress(RuntimeError):  # A batch of collectives need not be open in the backend.
-                    group._end_coalescing(torch.device(device_type))
+    for name, group in groups.items():
+        ops = [_transfer_op(group, call) for call in joining if call.group == name]
+        end = functools.partial(_end_batch, group, ops, call_log)
+        # NCCL keeps an open batch with the thread that began it.
+        thread, device = call_log.batch_openers.get(name, (threading.get_ident(), c10d.CPU))
+        if thread == threading.get_ident():
+            end()
+        else:
+            _on_autograds_thread(device, end)
     open_batches.clear()
     return [call for call in calls if call not in joining]
+
+
+def _end_batch(group: dist.ProcessGroup, ops: list[dist.P2POp], call_log: CallLog) -> None:
+    backends = c10d.backends(group)
+    # Past the dispatcher, which refuses the calls of autograd's threads by now.
+    call_log.transfers += filter(None, (_start(op, backends[op.tensor.device.type]) for op in ops))
+    for device_type, backend in backends.items():
+        if backend.supports_coalescing:
+            with contextlib.suppress(RuntimeError):  # A batch of collectives need not be open in the backend.
+                group._end_coalescing(torch.device(device_type))
+
+
+def _on_autograds_thread(device: torch.device, work: Callable[[], None]) -> None:
+    """Autograd has one thread for each device, which runs the hooks of that device's tensors."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
+        output = torch.ones((), device=device, requires_grad=True) * 1
+        output.register_hook(lambda _: work())
+        output.backward()
 
 
 def may_block(call_log: CallLog) -> bool:

@@ -88,9 +88,10 @@ def peak_memory(device: torch.device) -> int | None:
 
 def _statistics(device: torch.device) -> dict[str, Any]:
     """The allocator's own counters, which the host keeps. The CPU's has none."""
-    read = getattr(getattr(torch, device.type, None), "memory_stats_as_nested_dict", None)
+    if device.type not in ("cuda", "xpu"):
+        return {}
     try:
-        return {} if read is None else dict(read(device))
+        return dict(torch.get_device_module(device).memory_stats_as_nested_dict(device))
     except RuntimeError:  # Nor has a pluggable allocator, such as RMM's.
         return {}
 

@@ -43,12 +43,11 @@ def load():
 
 
 def initialize(net, stage, precision="fp32", *, optimizer=sgd, zero=None, scheduler=None, **config):
-    """Its accumulation steps and its default clipping are left to do harm if they can."""
+    """Its default clipping is left to do harm if it can."""
     # Small buckets and no persistent weights, so that a small model communicates all through its passes.
     small = {"reduce_bucket_size": 200, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 200}
     config = {
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 3,
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"stage": stage, **small, **(zero or {})},
         **PRECISIONS[precision],

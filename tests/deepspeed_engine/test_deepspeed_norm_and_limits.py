@@ -68,8 +68,6 @@ def refusals():
     for call in (lambda: trial.step.scale(torch.ones(())), trial.step.apply):
         with pytest.raises(ValueError, match=r"scale\(\) and apply\(\) cannot"):
             call()
-    with pytest.warns(UserWarning, match="Pass clip=0.3"):
-        Step(initialize(small_net(), 1, gradient_clipping=0.3))
 
     installed, deepspeed.__version__ = deepspeed.__version__, "0.21.0"
     with pytest.warns(UserWarning, match="not 0.21.0"):

@@ -284,7 +284,7 @@ def counters_and_checkpoints(folder):
             assert (engine.get_global_grad_norm(), engine.was_step_applied()) == (report.grad_norm, True)
             assert report.loss_scale == (256 / 2**seed if precision == "fp16" else 1)
             not_a_number(trial)
-        assert (engine.global_steps, engine.skipped_steps, engine.micro_steps) == (4, 2, 12)
+        assert (engine.global_steps, engine.skipped_steps, engine.micro_steps) == (4, 2, 4)
         assert engine.get_lr() == [0.05 / 4]
 
         engine.save_checkpoint(folder / f"{stage}{precision}")

@@ -49,7 +49,7 @@ def prepared(precision="no", *, sharded=False, **options):
 def matches_the_oracle(*, sharded):
     for precision, tolerance in TOLERANCES.items():
         with accelerate_as_on_gpus():
-            _, oracle, model, optimizer, _ = prepared(precision, sharded=sharded, gradient_accumulation_steps=4)
+            _, oracle, model, optimizer, _ = prepared(precision, sharded=sharded)
             mlp = getattr(model, "module", model).model.layers[0].mlp
             dtypes = set()
             mlp.register_forward_hook(lambda module, inputs, output, dtypes=dtypes: dtypes.add(output.dtype))

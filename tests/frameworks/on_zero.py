@@ -23,7 +23,7 @@ def on_any_ranks(case):
     return case if ON_GPU else mock.patch.object(PartialState, "_prepare_backend", found)(case)
 
 
-def config(stage):
+def config(stage, steps=2):
     del os.environ["ACCELERATE_USE_CPU"]
     os.environ["DS_ACCELERATOR"] = DEVICE.type
     import deepspeed
@@ -31,7 +31,7 @@ def config(stage):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
     return {
         "train_micro_batch_size_per_gpu": 4,
-        "gradient_accumulation_steps": 2,
+        "gradient_accumulation_steps": steps,
         "zero_optimization": {"stage": stage},
     }
 
@@ -64,7 +64,7 @@ def case_trainer_recovers_skips_and_resumes():
 def case_accelerate():
     model = make_model("llama")
     oracle = oracle_of(model)
-    plugin = DeepSpeedPlugin(hf_ds_config=config(3), zero3_init_flag=False)
+    plugin = DeepSpeedPlugin(hf_ds_config=config(3, 1), zero3_init_flag=False)
     accelerator = Accelerator(deepspeed_plugin=plugin)
     engine, optimizer = accelerator.prepare(model, sgd(model.parameters()))
     with Step(engine, optimizer, clip=0.5) as step:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from truestep._compat import deepspeed_names, framework_names, torch_names  # noqa: F401 (they fill OWNERS)
+from truestep._compat import extended_names, torch_names  # noqa: F401 (with the tables that it imports, it fills OWNERS)
 from truestep._compat.names import OWNERS, Library, properties_of
 
 _CREATED = frozenset(entry.name for owner in OWNERS for entry in owner.names if entry.use == "create")

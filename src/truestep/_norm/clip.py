@@ -14,11 +14,13 @@ from truestep._norm.gradients import clamp_
 from truestep._norm.measure import local_gradients, norm_and_grads
 from truestep._norm.scope import Parameters, Scope, listed, owners_of
 from truestep._torch import aliases
+from truestep._torch.dynamo import eager
 
 # torch adds this to the norm before dividing by it.
 EPSILON = 1e-6
 
 
+@eager
 def grad_norm(parameters: Parameters, norm_type: float = 2.0, *, layout: Layout | None = None) -> torch.Tensor:
     """The norm of the whole model's gradient, each weight counted once.
 
@@ -42,6 +44,7 @@ def grad_norm(parameters: Parameters, norm_type: float = 2.0, *, layout: Layout 
     return _result(norm, scope, has_float64)
 
 
+@eager
 def clip_grad_norm_(
     parameters: Parameters,
     max_norm: float,
@@ -81,6 +84,7 @@ def clip_grad_norm_(
     return _result(norm, scope, has_float64)
 
 
+@eager
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
     """Clamp every element of the gradients to ±`clip_value`, as `torch.nn.utils.clip_grad_value_` does.
 
@@ -100,6 +104,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     clamp_(local_gradients([param for param in scope.params if id(param) not in kept]).tensors, limit)
 
 
+@eager
 def get_total_norm(
     tensors: torch.Tensor | Iterable[torch.Tensor],
     norm_type: float = 2.0,

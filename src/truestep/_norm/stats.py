@@ -11,6 +11,7 @@ from truestep._layout.layout import Layout
 from truestep._norm.measure import sums_on_host
 from truestep._norm.scope import Parameters, Scope
 from truestep._norm.sums import NormOptions, Sums
+from truestep._torch.dynamo import eager
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def stats_of(sums: Sums, factor: float = 1.0) -> GradStats:
     return GradStats(math.sqrt(sums.total) * factor, sums.norms(factor), sums.zeros, sums.nonfinite())
 
 
+@eager
 def grad_stats(model: Parameters, *, layout: Layout | None = None) -> GradStats:
     """Norms per parameter, the count of zeros, and the non-finite parameters, from one read and one all-reduce.
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from truestep._compat import assign, framework_names, torch_names
+from truestep._compat import assign, extended_names, extending, framework_names, torch_names
+from truestep._frameworks.accelerate import unwrapped
 from truestep._optimizers.frameworks import OptimizerWrapper, comes_from
 
 
@@ -16,6 +17,7 @@ def find(wrapper: Any) -> OptimizerWrapper | None:
     if not isinstance(wrapper, AcceleratedOptimizer):
         return None
     framework_names.ACCELERATED_OPTIMIZER.require(wrapper)
+    extending.require(extended_names.ACCELERATOR, extended_names.SHARDED_LOADER, extended_names.DISPATCHING_LOADER)
     framework_names.ACCELERATE.check_version()
     if wrapper.scaler is not None:
         torch_names.GRAD_SCALER.require(wrapper.scaler)
@@ -25,15 +27,15 @@ def find(wrapper: Any) -> OptimizerWrapper | None:
     if kind == "DEEPSPEED":
         framework_names.ACCELERATED_DEEPSPEED.require(wrapper)
         return Accelerate(wrapper, None)
-    inner = wrapper.optimizer
-    while isinstance(inner, AcceleratedOptimizer):
-        inner = inner.optimizer
-    return Accelerate(wrapper, inner)
+    return Accelerate(wrapper, unwrapped(wrapper))
 
 
 class Accelerate(OptimizerWrapper):
     def __init__(self, wrapper: Any, optimizer: Any) -> None:
         self._wrapper, self.optimizer, self.scaler = wrapper, optimizer, wrapper.scaler
+
+    def accumulation_steps(self) -> int:
+        return int(self._wrapper.gradient_state.num_steps)
 
     def check(self, *, counted: bool) -> None:
         state = self._wrapper.gradient_state

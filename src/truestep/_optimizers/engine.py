@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -23,20 +22,23 @@ class EngineUpdater:
 
     masters: Sequence[Masters] = ()
 
-    def __init__(self, engines: Sequence[OptimizerEngine], optimizers: Sequence[object], *, clips: bool) -> None:
+    def __init__(self, engines: Sequence[OptimizerEngine], optimizers: Sequence[object], **_: object) -> None:
         self._engines = engines
         if not {id(own) for engine in engines for own in engine.optimizers()}.issuperset(map(id, optimizers)):
             raise ValueError(
                 f"A {engines[0].name} engine steps its own optimizer, and no other can be stepped with it. Call "
                 "Step(engine) with no optimizer."
             )
-        for engine in engines:
-            if engine.configured_clip and not clips:
-                warnings.warn(
-                    f"{engine.name}'s config asks for clipping at {engine.configured_clip}, which a Step does not "
-                    f"apply. Pass clip={engine.configured_clip}, or clip=float('inf') for none.",
-                    stacklevel=3,
-                )
+
+    def clip(self) -> float | None:
+        """The limit that the engines' configs state, if they state one."""
+        limits = {engine.configured_clip for engine in self._engines}
+        if len(limits) > 1:
+            raise ValueError(
+                f"The {self._engines[0].name} engines differ in their gradient_clipping, and a Step takes one norm of "
+                "them all. Pass clip=, with a limit for each pattern if need be, or give each engine its own Step."
+            )
+        return limits.pop()
 
     def loss_scale(self) -> LossScale | None:
         """The one that the engines are configured with."""

@@ -17,6 +17,10 @@ class OptimizerWrapper:
     # With which the framework would scale the loss.
     scaler: torch.amp.GradScaler | None = None
 
+    def accumulation_steps(self) -> int:
+        """How many batches the user has configured the framework to make one step of."""
+        return 1
+
     def check(self, *, counted: bool) -> None:
         """Raise if a step now would be wrong. `counted`: it will divide the user's own backwards by a count."""
 

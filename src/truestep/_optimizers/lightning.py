@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from truestep._compat import framework_names, patch, torch_names
+from truestep._compat import extended_names, extending, framework_names, patch, torch_names
 from truestep._optimizers.frameworks import OptimizerWrapper, comes_from
 
 
@@ -49,6 +49,7 @@ class Lightning(OptimizerWrapper):
         framework_names.PRECISION.require(plugin)
         if isinstance(plugin, plugins.MixedPrecision):
             framework_names.MIXED_PRECISION.require(plugin)
+        extending.require(extended_names.CHECKPOINT_CONNECTOR, extended_names.FETCHER)
         framework_names.LIGHTNING.check_version()
         self.optimizer, self.scaler = wrapper.optimizer, getattr(plugin, "scaler", None)
         if self.scaler is not None:

@@ -32,6 +32,8 @@ class PlainUpdater:
                 raise TypeError(f"{name} evaluates the loss itself, so it cannot be stepped by Step.")
         self._optimizers, self._inner = optimizers, list(map(innermost, optimizers))
         self.masters: Sequence[Masters] = [Masters.acquire(inner, grad_dtype) for inner in self._inner]
+        for optimizer, inner, masters in zip(optimizers, self._inner, self.masters, strict=True):
+            masters.is_one_ranks_part = inner is not optimizer
 
     def parameters(self) -> list[list[torch.Tensor]]:
         return [[param for group in each.param_groups for param in group["params"]] for each in self._optimizers]

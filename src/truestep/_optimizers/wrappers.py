@@ -1,14 +1,16 @@
-"""Optimizers that Accelerate or Lightning has wrapped: stepping what is inside, and scaling the loss only once."""
+"""A Step under a framework: its wrapped optimizers, its loss scale, its batches and its checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from truestep._compat import patch
+from truestep._engines.base import OptimizerEngine
+from truestep._frameworks import checkpoints, repeats
 from truestep._optimizers import accelerate, lightning
 from truestep.policies import LossScale
 
@@ -61,6 +63,30 @@ class Wrappers:
         self._scaling: contextlib.ExitStack | None = None
         # Set by an adapter whose batches are whole accumulation windows, with each row once.
         self.under_adapter = False
+        self._engines: Sequence[OptimizerEngine] = ()
+        self._saved: tuple[checkpoints.Steps, checkpoints.Resumable] | None = None
+
+    def attach(self, state: checkpoints.Resumable, engines: Sequence[OptimizerEngine]) -> None:
+        """Put the Step's state into the framework's checkpoints, and take it from one that has just been loaded."""
+        self._engines = engines
+        saved = [engine.optimizers()[-1] for engine in engines] or [wrapper.optimizer for wrapper in self._wrappers]
+        if saved and saved[0] is not None:
+            self._saved = checkpoints.steps_of(saved[0]), state
+            self._saved[0].add(state)
+
+    def own_rows(self, batch: Any, *, training: bool) -> Any:
+        """The batch without the rows that a loader has repeated. Raises on all ranks if it is no whole share."""
+        if self.under_adapter:
+            return batch
+        configured = [each.accumulation_steps() for each in self._wrappers]
+        steps = max(configured + [engine.accumulation_steps() for engine in self._engines], default=1)
+        if training and steps > 1:
+            raise ValueError(
+                f"gradient_accumulation_steps is {steps}, but step(...) updates the weights at every call. Set it to "
+                f"1, remove accumulate() if you use it, and enlarge the batch {steps} times: the step splits it."
+            )
+        repeats.require_even_loops()
+        return repeats.left_out(batch)
 
     def start(self) -> None:
         """Before a step's first loss is scaled. Until `stop`, the framework's `backward` does not scale it again."""
@@ -76,6 +102,8 @@ class Wrappers:
             self._scaling = None
 
     def check(self, *, counted: bool = False) -> None:
+        if not self.under_adapter:
+            repeats.require_even_loops()
         for wrapper in self._wrappers:
             wrapper.check(counted=counted)
 
@@ -87,5 +115,7 @@ class Wrappers:
             yield
 
     def finished(self, *, applied: bool) -> None:
+        if self._saved is not None:
+            self._saved[0].stepped(self._saved[1])
         for wrapper in self._wrappers:
             wrapper.finished(applied=applied)

@@ -15,12 +15,12 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from truestep._comm import wire
-from truestep._precision import grad_dtypes
+from truestep._precision import grad_dtypes, loaded_moments
 from truestep._torch import dtensor, step_hooks
+from truestep._torch.optimizers import follow_weight
 
 logger = logging.getLogger("truestep")
 
-_CHUNK = 2**22
 _ATTRIBUTE = "_truestep_masters"
 
 
@@ -30,6 +30,8 @@ class Masters:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self.tensors: dict[int, torch.Tensor] = {}
+        # Whether the optimizer is this rank's part of one that deals its parameters to the ranks.
+        self.is_one_ranks_part = False
         self._users = 0
         self._grad_dtypes: set[torch.dtype | None] = set()
         self._shown: list[tuple[list[torch.Tensor], int, torch.Tensor]] = []
@@ -75,6 +77,7 @@ class Masters:
         before, kept, rounded = self.tensors.copy(), {}, False
         for param in self.params():
             if (param.requires_grad or id(param) in before) and self.needs_master(param):
+                loaded_moments.put_back(self._optimizer, param)
                 rounded |= _has_stepped_narrow(self._optimizer.state.get(param, {}), param.dtype)
                 kept[id(param)] = self.of(param)
             elif id(param) in before:
@@ -86,7 +89,8 @@ class Masters:
         if rounded:
             logger.warning(
                 "The optimizer's state is in the weights' dtype, and goes on in the master weights' from here. If it "
-                "was saved with master weights, loading has rounded it: build the Step first, and load after that."
+                "was saved with master weights, torch.distributed.checkpoint has rounded it: build the Step first, and "
+                "load after that."
             )
 
     def of(self, param: torch.Tensor) -> torch.Tensor:
@@ -133,6 +137,7 @@ class Masters:
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         """Around the optimizer's step: it holds the model's parameters afterwards, also if it raises."""
+        loaded_moments.forget(self._optimizer)
         if self._hooks:  # Other hooks, such as a weight average's, are to see the model's parameters, up to date.
             step_hooks.run_innermost(self._optimizer, *self._hooks[:2])
         try:
@@ -161,7 +166,7 @@ class Masters:
         assert grad is not None
         if idle and not torch.equal(dtensor.local(master).to(weight.dtype), weight):
             master = dtensor.like(param, dtensor.local(master).clone())
-        _refresh(dtensor.local(master), weight)
+        follow_weight(dtensor.local(master), weight)
         master.requires_grad_().grad = dtensor.like(master, grad.to(master.dtype))
         self._shown.append((params, position, param))
         params[position] = master
@@ -201,15 +206,6 @@ class Masters:
                 if _is_cast_of(loaded := state.get(name), value):
                     state[name] = value.to(loaded.device, copy=True)
             _cast_state(state, param.dtype, dtype)
-
-
-def _refresh(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """Take over the elements that were changed from outside: those where the master no longer rounds to the weight."""
-    rows = max(1, _CHUNK * len(master) // master.numel()) if master.numel() > _CHUNK else 0
-    for masters, weights in zip(master.split(rows), weight.split(rows), strict=True) if rows else [(master, weight)]:
-        rounded = masters.to(weights.dtype)
-        if not (masters.is_cpu and torch.equal(rounded, weights)):
-            torch.where(rounded == weights, masters, weights, out=masters)
 
 
 def _cast_state(state: dict[str, Any], source: torch.dtype, target: torch.dtype) -> None:

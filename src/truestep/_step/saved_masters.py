@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from truestep._batch import packing
+from truestep._comm import c10d
 from truestep._engines.base import FlatUnit
 from truestep._layout.layout import Layout
 from truestep._layout.local_layout import LocalParam
 from truestep._precision.masters import Masters
 from truestep._step.plan import StepPlan
 from truestep._torch import dtensor
+
+logger = logging.getLogger("truestep")
 
 
 class _Entry(NamedTuple):
@@ -29,6 +35,32 @@ def saved(plan: StepPlan) -> dict[str, torch.Tensor]:
         if tensors := {id(p): masters.tensors[id(p)] for masters, p in members if id(p) in masters.tensors}:
             found[name] = next(iter(tensors.values())) if flat is None else flat.join(tensors)
     return found
+
+
+def whole(plan: StepPlan, *, writing: bool, together: bool) -> dict[str, torch.Tensor]:
+    """Copies on the CPU that load under any sharding. See `checkpoints.Resumable`."""
+    layout, found = plan.layout, {}
+    # Whether some ranks have masters that others know nothing of.
+    is_dealt = layout._global.stages > 1 or any(local_param.sharded for local_param in layout._local.local_params)
+    gathers = together and (is_dealt or any(masters.is_one_ranks_part for masters in plan.updater.masters))
+    for name, master in saved(plan).items():
+        values = dtensor.whole(master.to(master.device_mesh.device_type) if isinstance(master, DTensor) else master)
+        if writing or gathers:
+            found[name] = values.detach().to(c10d.CPU, memory_format=torch.contiguous_format, copy=True)
+    if gathers:
+        for payload in layout._control.gather_bytes("saving master weights", packing.pack(found, "masters")):
+            found |= packing.unpack(payload, c10d.CPU) if writing else {}
+    return found
+
+
+def usable(state: Mapping[str, torch.Tensor], plan: StepPlan) -> dict[str, torch.Tensor]:
+    """Of a framework's checkpoint, which must resume under a Step with other dtypes too."""
+    entries = _entries(plan)
+    if state.keys() - entries.keys() and (not entries or entries.keys() - state.keys()):
+        logger.warning(
+            "This Step keeps other master weights than were saved. Those that it lacks start from the weights."
+        )
+    return {name: master for name, master in state.items() if name in entries}
 
 
 def matched(state: Mapping[str, torch.Tensor], plan: StepPlan) -> list[tuple[Masters, torch.Tensor, torch.Tensor]]:

@@ -115,7 +115,7 @@ class State:
             return None
         return zlib.crc32(json.dumps([policy and policy._state() for policy in self._policies().values()]).encode())
 
-    def save(self, plan: StepPlan) -> dict[str, Any]:
+    def save(self, plan: StepPlan, masters: dict[str, Any] | None = None) -> dict[str, Any]:
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
         return {
             "version": VERSION,
@@ -125,7 +125,7 @@ class State:
             "policies": json.dumps(
                 {keyword: [_kind(policy), policy and policy._state()] for keyword, policy in self._policies().items()}
             ),
-            "masters": saved_masters.saved(plan),
+            "masters": saved_masters.saved(plan) if masters is None else masters,
         }
 
     def load(self, saved: Mapping[str, Any], plan: StepPlan) -> None:
@@ -165,6 +165,19 @@ class State:
                     raise TypeError(str(error)) from error
                 matched.append((policy, history))
         return matched
+
+
+class Resumable:
+    """A Step's state as a framework's checkpoint has it: in one piece, and loaded without a word from the user."""
+
+    def __init__(self, state: State, plan: StepPlan) -> None:
+        self._state, self._plan = state, plan
+
+    def whole(self, *, writing: bool, together: bool = True) -> dict[str, Any]:
+        return self._state.save(self._plan, saved_masters.whole(self._plan, writing=writing, together=together))
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        self._state.load({**saved, "masters": saved_masters.usable(saved.get("masters", {}), self._plan)}, self._plan)
 
 
 def _kind(policy: object) -> str | None:

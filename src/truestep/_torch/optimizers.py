@@ -1,4 +1,4 @@
-"""Optimizers that wrap another."""
+"""Helpers over optimizers: those that wrap another, master weights, and spans that must not move."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from truestep._compat import torch_names
+
+_CHUNK = 2**22
 
 
 def innermost(optimizer: Any) -> torch.optim.Optimizer:
@@ -28,6 +30,15 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
         fused.require()
     inner: torch.optim.Optimizer = optimizer
     return inner
+
+
+def follow_weight(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """Take over the elements that were changed from outside: those where the master no longer rounds to the weight."""
+    rows = max(1, _CHUNK * len(master) // master.numel()) if master.numel() > _CHUNK else 0
+    for masters, weights in zip(master.split(rows), weight.split(rows), strict=True) if rows else [(master, weight)]:
+        rounded = masters.to(weights.dtype)
+        if not (masters.is_cpu and torch.equal(rounded, weights)):
+            torch.where(rounded == weights, masters, weights, out=masters)
 
 
 class Span(NamedTuple):

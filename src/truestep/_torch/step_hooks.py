@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
@@ -29,6 +30,20 @@ def is_watched(optimizer: Any, own: Collection[RemovableHandle]) -> bool:
         return True
     foreign = optimizer._optimizer_step_pre_hooks.keys() - {handle.id for handle in own}
     return bool(foreign or _optimizer_module._global_optimizer_pre_hooks)
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """For steps that are no part of the training."""
+    tables = _optimizer_module._global_optimizer_pre_hooks, _optimizer_module._global_optimizer_post_hooks
+    before = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            table.update(hooks)
 
 
 def run_innermost(optimizer: Any, before: RemovableHandle, after: RemovableHandle) -> None:

@@ -1,4 +1,4 @@
-"""Lightning: a precision plugin with truestep's norm, clip and skip."""
+"""Lightning: a precision plugin with truestep's weighing, norm, clip and skip."""
 
 # ruff: noqa: E402 (the check for the framework comes before its import)
 
@@ -10,7 +10,7 @@ require_installed("lightning")
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -20,16 +20,21 @@ from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import nn
 
-from truestep import _kernels
-from truestep._compat import assign, framework_names
+from truestep._batch import tree
+from truestep._comm import c10d
+from truestep._comm.control import control_of
+from truestep._compat import assign, extended_names, extending, framework_names, wrap
+from truestep._frameworks import repeats
 from truestep._layout.layout import Layout
 from truestep._norm.clip import clip_grad_norm_, clip_grad_value_, grad_norm
 from truestep._optimizers.lightning import before_optimizer_step, log_unless_taken
+from truestep._optimizers.lightning_gradients import Scales, Sums, multiply
 from truestep._optimizers.wrappers import GradScalerScale
 from truestep._recovery.snapshot import Snapshot
 from truestep._recovery.tensors import Writes
 from truestep._step.state import Counters
-from truestep._torch import aliases, dtensor
+from truestep._torch.dynamo import as_in_caller, eager
+from truestep.integrations import _lightning_window, _loss_graph
 from truestep.policies._base import whole_number
 
 __all__ = ["TruestepPrecision"]
@@ -39,10 +44,11 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 # FSDPStrategy takes no other kind of plugin, and the other strategies take any.
 class TruestepPrecision(FSDPPrecision):
-    """Clips by the whole model's norm under any sharding, skips non-finite steps on all ranks, and logs `grad_norm`.
+    """Weighs batches by their counts, clips by the whole model's norm, and skips non-finite steps on all ranks.
 
-    It takes the place of the Trainer's `precision=`. The loss is weighted as Lightning weighs it; to weigh every
-    token alike and to recover from running out of memory, use `Step` under manual optimization.
+    It takes the place of the Trainer's `precision=`, and logs `grad_norm`. The count is read from a cross-entropy, and
+    the batches of any other loss weigh alike. To recover from running out of memory, use `Step` under manual
+    optimization.
 
     Args:
         precision: As for the Trainer.
@@ -66,6 +72,8 @@ class TruestepPrecision(FSDPPrecision):
         max_skips: int = 50,
     ) -> None:
         framework_names.PRECISION.require(self)
+        extending.require(extended_names.FETCHER)
+        _loss_graph.require_names()
         framework_names.LIGHTNING.check_version()
         if scaler is not None and precision != "16-mixed":
             raise ValueError(f"Only '16-mixed' uses a scaler, not {precision!r}.")
@@ -79,16 +87,21 @@ class TruestepPrecision(FSDPPrecision):
         self._make_layout, self._max_skips = layout, whole_number(max_skips, "max_skips", 0)
         self._device_type = "cpu"
         self._model: nn.Module | None = None
-        self._layout: Layout | None = None
-        self._scale, self._counters = 1.0, Counters()
+        self._module: Any = None
+        self._sums: Sums | None = None
+        self._scales, self._counters = Scales(), Counters()
+        # Under automatic optimization: the step under way, and its present batch's reading and real part.
+        self._window: _lightning_window.Window | None = None
+        self._batch: tuple[_lightning_window.Reading | None, float] = None, 1.0
         # From before the first forward of the step under way.
         self._buffers: Snapshot | None = None
-        # Since the last backward: the optimizers whose gradients are unscaled, each with its norm once that is known.
+        # Since the last backward: the optimizers whose gradients are complete, each with its norm once that is known.
         self._norms: dict[int, torch.Tensor | None] = {}
 
     def connect(self, model: nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
         module = next(each for each in model.modules() if isinstance(each, LightningModule))
         framework_names.LIGHTNING_MODULE.require(module)
+        extended_names.TRAINED_MODULE.require(module)
         strategy = module.trainer.strategy
         if isinstance(strategy, DeepSpeedStrategy | XLAStrategy):
             raise ValueError(
@@ -97,22 +110,35 @@ class TruestepPrecision(FSDPPrecision):
             )
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
             raise TypeError("LBFGS evaluates the loss itself, so its step cannot be skipped. Remove TruestepPrecision.")
-        self._model, self._layout, self._device_type = model, None, strategy.root_device.type
+        self._model, self._module, self._device_type = model, module, strategy.root_device.type
+        self._sums = Sums(model, self._make_layout)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        self._model = self._layout = self._buffers = (
-            None  # A Trainer that spawns its ranks is pickled, and process groups cannot be.
-        )
+        # A Trainer that spawns its ranks is pickled, and process groups cannot be.
+        self._model = self._module = self._sums = self._buffers = self._window = None
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         # The inherited cast to float32 would ruin complex, float64 and frozen 16-bit tensors.
         return module if self.precision == "32-true" else super().convert_module(module)
 
-    def train_step_context(self) -> contextlib.AbstractContextManager[Any]:  # type: ignore[override]
+    @contextlib.contextmanager
+    def train_step_context(self) -> Iterator[None]:
         if self._buffers is None and self._model is not None:
             self._buffers = Snapshot(Writes(), [layer for layer in self._model.modules() if layer._buffers], [])
-        return super().train_step_context()
+        module = self._module
+        watched = wrap(module, training_step=self._training_step) if _weighs(module) else contextlib.nullcontext()
+        with watched, super().train_step_context():
+            yield
+
+    @eager
+    def _training_step(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        """Here the loss is still the user's own, which the wrappers and Lightning will add their operations to."""
+        batch, part = _without_repeats(batch, self._module)
+        output = training_step(batch, *args)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._batch = _lightning_window.read(loss) if isinstance(loss, torch.Tensor) else None, part
+        return output
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision in _AUTOCAST:
@@ -122,28 +148,63 @@ class TruestepPrecision(FSDPPrecision):
     def convert_input(self, data: Any) -> Any:
         return super().convert_input(data) if self.precision in ("bf16-true", "16-true") else data
 
+    @eager
     def pre_backward(self, tensor: torch.Tensor, module: LightningModule) -> torch.Tensor:  # type: ignore[override]
+        assert self._sums is not None
+        params = self._all_params(module) if self.scaler is not None or self._sums.is_synced else []
+        if self._sums.is_synced and any(param.grad is not None for param in params):
+            raise RuntimeError(
+                "The clip has summed the gradients that the layout declares partial or tied, and after another "
+                "backward they would be summed again. Clip after the last backward."
+            )
         self._norms.clear()
-        # One optimizer's step may change the scale before another has unscaled its gradients.
-        self._scale = 1.0 if self.scaler is None else self.scaler.get_scale()
-        return super().pre_backward(tensor, module)
+        self._scales.before_backward(1.0 if self.scaler is None else self.scaler.get_scale(), params)
+        tensor = super().pre_backward(tensor, module)
+        if not _weighs(module):
+            return tensor
+        length = module.trainer.accumulate_grad_batches
+        # Lightning clears the gradients at a window's first batch, also after one that was left unfinished.
+        if self._window is None or module.trainer.fit_loop.epoch_loop.batch_idx % length == 0:
+            self._window = _lightning_window.Window(control_of(c10d.world_ranks()), length)
+        weight = self._window.weigh(*self._batch)
+        return tensor if weight == 1 else tensor * weight
 
+    @eager
+    def post_backward(self, tensor: torch.Tensor, module: LightningModule) -> torch.Tensor:  # type: ignore[override]
+        if not module.trainer.fit_loop._should_accumulate():
+            self._end_window(module)
+        return super().post_backward(tensor, module)
+
+    def _end_window(self, module: LightningModule) -> None:
+        window, self._window = self._window, None
+        if window is not None:
+            multiply(self._all_params(module), window.correction())
+
+    def _all_params(self, module: LightningModule) -> list[torch.Tensor]:
+        listed = (param for optimizer in module.trainer.optimizers for param in self.main_params(optimizer))
+        return list({id(param): param for param in listed}.values())
+
+    @eager
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
         params, layout = self._unscaled(optimizer)
         self._norms[_key(optimizer)] = clip_grad_norm_(params, clip_val, layout=layout)
 
+    @eager
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
         self._norm(optimizer)  # Clamping would hide an infinity.
         clip_grad_value_(self._unscaled(optimizer)[0], clip_val)
 
+    @eager
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        result = closure()
+        assert self._sums is not None
+        result = as_in_caller(closure)()
+        self._end_window(model)  # Its last batch may have had no loss.
         self._unscaled(optimizer)
         before_optimizer_step(self, model, optimizer)
         norm = self._norm(optimizer).item()
-        self._norms[_key(optimizer)] = None
+        self._norms[_key(optimizer)], self._sums.is_synced = None, False
         optimizers = model.trainer.optimizers
         name = "grad_norm" if len(optimizers) == 1 else f"grad_norm/{optimizers.index(optimizer)}"
         log_unless_taken(model, name, norm)
@@ -159,24 +220,41 @@ class TruestepPrecision(FSDPPrecision):
 
     def _unscaled(self, optimizer: Any) -> tuple[list[torch.Tensor], Layout]:
         """The optimizer's parameters, their gradients complete and free of the loss scale. A collective."""
-        if self._layout is None:
-            assert self._model is not None
-            self._layout = self._make_layout(self._model)
+        assert self._sums is not None
         params: list[torch.Tensor] = [param for param in self.main_params(optimizer) if param.requires_grad]
-        if not self._norms and self._make_layout is not Layout:
-            self._layout.sync_grads()
+        if not self._norms:
+            self._sums.sync(params)
         if _key(optimizer) not in self._norms:
             self._norms[_key(optimizer)] = None
-            if self._scale != 1:
-                aliases.separate_if_needed(params)
-                _kernels.scale_(_local_grads(params), 1 / self._scale)
-        return params, self._layout
+            self._sums.average_the_rest(params)
+            self._scales.unscale(params)
+        return params, self._sums.layout(params)
 
     def _norm(self, optimizer: Any) -> torch.Tensor:
         params, layout = self._unscaled(optimizer)
         if (norm := self._norms[_key(optimizer)]) is None:
             norm = self._norms[_key(optimizer)] = grad_norm(params, layout=layout)
         return norm
+
+
+def _weighs(module: LightningModule | None) -> bool:
+    """Under manual optimization the weights are the user's, and one batch in a step needs none."""
+    if module is None or not module.automatic_optimization:
+        return False
+    return module.trainer.accumulate_grad_batches > 1 or module.trainer.world_size > 1
+
+
+def _without_repeats(batch: Any, module: LightningModule) -> tuple[Any, float]:
+    """And the part of the batch that is left. One that is all repeats is run all the same, as its peers wait for it."""
+    share = repeats.share_of(batch)
+    if share is None or not share.real:
+        return batch, float(share is None)
+    # A tuple of texts looks like structure and would stay whole. BatchNorm refuses a single row.
+    has_texts = any(isinstance(field, str) for field in tree.leaves(batch).values())
+    norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
+    if has_texts or (share.real == 1 and any(layer.training for layer in norms)):
+        return batch, 1.0
+    return tree.take_rows(batch, 0, share.real), share.real / share.rows
 
 
 def _only_once(result: Any, optimizer: Any) -> Callable[[], Any]:
@@ -197,7 +275,3 @@ def _only_once(result: Any, optimizer: Any) -> Callable[[], Any]:
 def _key(optimizer: Any) -> int:
     """The same for an optimizer and Lightning's wrapper of it."""
     return id(optimizer.param_groups)
-
-
-def _local_grads(params: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [grad for grad in map(dtensor.local_grad, params) if grad is not None]

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from truestep._compat import deepspeed_names
+from truestep._compat import deepspeed_names, extended_names, extending
 from truestep._engines.base import Engine
 from truestep._engines.deepspeed.zero0 import Zero0
 from truestep._engines.deepspeed.zero3 import Zero3
 from truestep._engines.deepspeed.zero12 import Zero1InBf16, Zero12
 from truestep._errors import LayoutError
 
-# These treat a weight as a whole, but ZeRO gives an optimizer slices of many weights laid end to end.
-_NOT_ELEMENTWISE = re.compile("lamb|lars|adafactor|muon|shampoo|soap|novograd|galore|apollo", re.IGNORECASE)
 _KINDS: dict[str, type[Zero0]] = {
     "DeepSpeedZeroOptimizer": Zero12,
     "BF16_Optimizer": Zero1InBf16,
@@ -65,6 +63,7 @@ def find(modules: Iterable[nn.Module]) -> list[Engine]:
 def _require_names(engine: Any) -> None:
     deepspeed_names.DEEPSPEED.check_version()
     deepspeed_names.ENGINE.require(engine)
+    extending.require(extended_names.ENGINE)
     for owner in deepspeed_names.CLASSES:
         owner.require()
     wrapper = engine.optimizer
@@ -94,7 +93,7 @@ def _unsupported(engine: Any) -> dict[str, object]:
     """Each with what to do instead."""
     if engine.pipeline_parallelism:
         return {"its PipelineEngine. Use truestep.Pipeline.": True}
-    zero, stage = engine._config.zero_config, engine.zero_optimization_stage()
+    zero = engine._config.zero_config
     optimizer = type(engine.basic_optimizer).__name__
     offloads = [getattr(zero, f"offload_{what}") for what in ("optimizer", "param")]
     return {
@@ -112,9 +111,6 @@ def _unsupported(engine: Any) -> dict[str, object]:
             zero.zero_hpz_partition_size > 1 or zero.zero_quantized_weights or zero.zero_quantized_gradients
         ),
         f"{optimizer}, which communicates by itself. Use AdamW.": re.match("Onebit|ZeroOne", optimizer),
-        f"{optimizer} at ZeRO {stage}, where it is given slices of weights. Use an elementwise optimizer or ZeRO 0.": (
-            stage and _NOT_ELEMENTWISE.search(optimizer)
-        ),
         "its own Muon. Use torch.optim.Muon at ZeRO 0.": optimizer == "MuonWithAuxAdam",
         "the legacy fused LAMB or Adam. Pass a torch optimizer.": any(
             vars(engine.optimizer or engine).get(name) for name in ("fused_lamb_legacy", "fused_adam_legacy")

@@ -13,6 +13,7 @@ import torch
 from truestep._comm import c10d
 from truestep._compat import assign, patch
 from truestep._engines.base import Dtypes, Piece, Reduction, Usage, Wrapping
+from truestep._engines.deepspeed.elementwise import needs_whole_weights
 from truestep._engines.deepspeed.masters import FlatMaster, Slot, views
 from truestep._engines.deepspeed.zero0 import Zero0, nothing
 
@@ -61,7 +62,17 @@ class Partitioned(Zero0):
     def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
         return [(self._ids, Reduction(self._ranks, len(self._ranks) if self._engine.gradient_average else 1))]
 
+    @functools.cached_property
+    def _needs_whole_weights(self) -> bool:
+        return self.has_optimizer and needs_whole_weights(self._inner, self._engine.device)
+
     def check(self, dtypes: Dtypes) -> None:
+        if self._needs_whole_weights:
+            raise ValueError(
+                f"truestep cannot give the one-process step with {type(self._inner).__name__} at ZeRO "
+                f"{int(self._engine.zero_optimization_stage())}. It treats a weight as a whole, and would be given "
+                "flat slices of many. Use an elementwise optimizer or ZeRO 0."
+            )
         if self._slots and (dtypes.wire or dtypes.asked or dtypes.grads.keys() & self._slots.keys()):
             raise ValueError(
                 "From ZeRO 1 on, DeepSpeed accumulates and sends the gradients, so grad_dtype and reduce_dtype cannot "

@@ -19,7 +19,7 @@ from truestep._comm.checksums import own_zero_sum_weight
 from truestep._compat import assign, patch
 from truestep._engines.base import Dtypes, OptimizerEngine, Scaler, Wrapping
 from truestep._engines.deepspeed.masters import FlatMaster, Slot, has_seen_gradients
-from truestep._torch.optimizers import Span, held_still
+from truestep._torch.optimizers import Span, follow_weight, held_still
 
 
 def nothing(*_: object, **__: object) -> None:
@@ -37,9 +37,13 @@ class Zero0(OptimizerEngine):
         self._group = engine.seq_data_parallel_group
         self._ranks = tuple(sorted(c10d.ranks_of(self._group)))
         self.zero_sum_weight = own_zero_sum_weight(self._ranks)
-        self.configured_clip = engine._config._param_dict.get("gradient_clipping") or None
+        # DeepSpeed's default of 1 is not the user's choice. It reads 0 and less as "off".
+        limit = engine._config._param_dict.get("gradient_clipping")
+        self.configured_clip = float(limit) if isinstance(limit, int | float) and limit > 0 else None
         self._last = self._in_backward = False
         self._idle: list[tuple[torch.Tensor, Slot]] = []
+        # The engine's count of applied steps after our last. Another is the sign of a new engine or a loaded one.
+        self._applied: int | None = None
 
     def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """The parameters that have a master of their own, or are their own, each with it."""
@@ -61,6 +65,9 @@ class Zero0(OptimizerEngine):
                 FlatMaster(master, [Slot(p, 0, at, p.numel()) for p, at in zip(params, offsets, strict=False)])
             )
         return flats
+
+    def accumulation_steps(self) -> int:
+        return int(self._engine.gradient_accumulation_steps())
 
     def trained(self) -> list[torch.Tensor]:
         if not self.has_optimizer:
@@ -136,7 +143,8 @@ class Zero0(OptimizerEngine):
     def hand_over(self, reached: Collection[int]) -> dict[int, torch.Tensor]:
         found, handed, self._idle = self.gradients(), {}, []
         self.clear_gradients()
-        self._undo_trial_step()
+        if not self._engine.zero_optimization() and self._wrapper is not self._inner:
+            self._follow_weights()
         for param, master in self._pairs():
             param.grad = None
             if id(param) in reached:
@@ -154,14 +162,19 @@ class Zero0(OptimizerEngine):
                     handed[key].copy_(found.pop(key).to_dense().reshape(-1))
         return handed
 
-    def _undo_trial_step(self) -> None:
-        """At ZeRO 0 in 16 bits, DeepSpeed starts by stepping on zeros, which decays the masters and counts for Adam."""
-        engine, inner = self._engine, self._inner
-        if engine.zero_optimization() or self._wrapper is inner or engine.global_steps > engine.skipped_steps:
-            return
-        if not has_seen_gradients(inner):
-            inner.state.clear()
+    def _follow_weights(self) -> None:
+        """At ZeRO 0 in 16 bits. DeepSpeed leaves the masters behind when it loads weights without the optimizer."""
+        pairs = [(param.detach(), master.detach()) for param, master in self._pairs()]
+        pairs += [(s.param.detach(), s.of(master).view_as(s.param)) for master, slots in self._flats() for s in slots]
+        applied = self._engine.global_steps - self._engine.skipped_steps
+        # It also starts by stepping on zeros, which decays the masters and counts for Adam.
+        is_fresh = applied != self._applied and not has_seen_gradients(self._inner)
+        if is_fresh and not (applied and all(torch.equal(master.to(weight.dtype), weight) for weight, master in pairs)):
+            self._inner.state.clear()
             self._wrapper.refresh_fp32_params()
+        self._applied = applied + 1
+        for weight, master in pairs:
+            follow_weight(master, weight)
 
     def step(self) -> None:
         with held_still(self._inner, [Span(master, slot.offset, slot.length) for master, slot in self._idle]):

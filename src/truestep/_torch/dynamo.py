@@ -1,0 +1,60 @@
+"""Keeping Dynamo out of truestep's code, and in the user's, when compiled code calls a Step."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from truestep._compat import assign
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# torch.compiler.disable would import Dynamo, which takes a second, and would hide what the caller compiles with.
+_frames: Any = torch._C._dynamo.eval_frame
+_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+
+
+class _Caller(threading.local):
+    # What Dynamo was doing with new frames when the innermost `eager` function was called.
+    callback: object = None
+
+
+_caller = _Caller()
+
+
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """Dynamo breaks its graph at this function, and traces nothing below it."""
+
+    def untraced(*args: P.args, **kwargs: P.kwargs) -> R:
+        callback = _frames.set_eval_frame(None)
+        outer, _caller.callback = _caller.callback, callback
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _caller.callback = outer
+            _frames.set_eval_frame(callback)
+
+    _frames.set_code_exec_strategy(untraced.__code__, _SKIP)
+    assign(untraced, _torchdynamo_disable=True)
+    return functools.wraps(function)(untraced)
+
+
+def as_in_caller(function: Callable[P, R]) -> Callable[P, R]:
+    """For a user's function that an `eager` one was given: it is compiled if its caller is."""
+    if not (callback := _caller.callback):
+        return function
+
+    @functools.wraps(function, updated=())
+    def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+        outer = _frames.set_eval_frame(torch._dynamo.eval_frame._callback_from_stance(callback))  # type: ignore[arg-type]
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(outer)
+
+    return traced

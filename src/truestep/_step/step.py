@@ -32,9 +32,10 @@ from truestep._step.own_loop import OwnLoop
 from truestep._step.plan import StepPlan
 from truestep._step.results import Metric
 from truestep._step.run import Run
-from truestep._step.state import State
+from truestep._step.state import Resumable, State
 from truestep._step.totals import Flags, Totals
 from truestep._torch import aliases
+from truestep._torch.dynamo import as_in_caller, eager
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
 
@@ -52,6 +53,7 @@ class Step:
         split: `split(batch, size)` returns the microbatches of a batch that cannot be cut along dimension 0.
         rows: `rows(batch)` gives such a batch's length in the unit of `size`.
         clip: A limit on the global L2 norm, `{pattern: limit}` for groups that are clipped apart, or a policy.
+            By default the `gradient_clipping` in DeepSpeed's config, if it states one. 0 is no limit.
         skip: A policy that skips finite steps too, such as `policies.Spikes()`.
         max_skips: More skipped steps than this in a row raise `StepError`.
         loss_scale: A number, "dynamic", or a `LossScale`.
@@ -68,6 +70,7 @@ class Step:
     (True, 8, 3)
     """
 
+    @eager
     def __init__(
         self,
         model: nn.Module | Sequence[nn.Module] | Pipeline,
@@ -99,7 +102,8 @@ class Step:
                 state = self._state = State(options.clip(clip), options.skip(skip), wrappers.loss_scale)
                 updater: Updater
                 if engines := optimizer_engines(self.layout._local.engines):
-                    updater = EngineUpdater(engines, wrappers.optimizers, clips=clip is not None)
+                    updater = EngineUpdater(engines, wrappers.optimizers)
+                    state.clip = options.clip(updater.clip()) if clip is None else state.clip
                     state.loss_scale = state.loss_scale or updater.loss_scale()
                 else:
                     updater = PlainUpdater(wrappers.optimizers, grad_dtype)
@@ -107,6 +111,8 @@ class Step:
                     opened.callback(masters.release)
                 self._plan = StepPlan(model, self.layout, updater, checked)
                 self._own_loop = OwnLoop(self._plan, state)
+                self._truestep_state = Resumable(state, self._plan)
+                wrappers.attach(self._truestep_state, engines)
             self.layout._make_groups(self.layout._routes.data)
             state.clip._bind(Weights(self.layout))
             self._guard = guard_of(self.layout._control).acquire()
@@ -116,12 +122,14 @@ class Step:
         self._metrics: list[Metric] = []
         self._evaluation_metrics: list[Metric] = []
 
+    @eager
     def __call__(self, loss_fn: Callable[..., object], batch: Any) -> Report:
         """Take one step on this data rank's share of the batch.
 
         `loss_fn(microbatch)` returns a `Mean` or a `Sum`, or one of them and a dict of metrics. It may run extra
         times, for padding and retries. Gradients found on entry are discarded, and none are left behind.
         """
+        loss_fn, batch = as_in_caller(loss_fn), self._wrappers.own_rows(batch, training=True)
         run = Run(loss_fn, batch, self._plan, self._state, self._propose)
         with self._one_step(run.topic):
             self._own_loop.start_driven_step()
@@ -222,6 +230,7 @@ class Step:
         self._wrappers.finished(applied=report.applied)
         return report
 
+    @eager
     def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
 
@@ -232,6 +241,7 @@ class Step:
         >>> step.evaluate(lambda microbatch: {"rows": Sum(len(microbatch["x"]))}, batch)
         {'rows': 4.0}
         """
+        fn, batch = as_in_caller(fn), self._wrappers.own_rows(batch, training=False)
         run = Run(fn, batch, self._plan, self._state, None)
         self._require_ready(run.topic)
         totals, metrics = self._until_it_fits(self._forward, fn, run)
@@ -253,6 +263,7 @@ class Step:
             run.fingerprint(),
         ).all_reduce()
 
+    @eager
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to call `backward()` on, in a loop that ends in `apply`. Not a collective."""
         if not isinstance(loss, torch.Tensor):
@@ -262,6 +273,7 @@ class Step:
         self._own_loop.note(loss)
         return divisor.scaled(loss, self._own_loop.multiplier)
 
+    @eager
     def apply(self, count: torch.Tensor | float | None = None) -> Report:
         """Finish a step whose backwards the caller ran: reduce, check, clip, step, and clear the gradients.
 
@@ -326,6 +338,7 @@ class Step:
             self._wrappers.stop()
             self._own_loop.end_step(own=own)
 
+    @eager
     def state_dict(self) -> dict[str, Any]:
         """The policies, loss scale, master weights, counters and microbatch sizes. Not a collective.
 
@@ -336,10 +349,12 @@ class Step:
         """
         return self._state.save(self._plan)
 
+    @eager
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a `state_dict()`, on every rank. A state that does not fit is refused, and changes nothing."""
         self._state.load(state, self._plan)
 
+    @eager
     def close(self) -> None:
         """Give back the side thread and the optimizer's hooks. Not a collective, and not needed before exit."""
         opened, self._opened = self._opened, None

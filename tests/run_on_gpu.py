@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GROUPS = {
     "matrix": (["tests/test_matrix.py"], []),
     "recovery": (["tests/recovery/test_recovery_sweep.py", "tests/recovery/test_recovery_gpu.py"], []),
+    "nccl": (["tests/recovery/test_recovery_nccl.py"], []),
     "precision": (["tests/precision"], []),
     "deepspeed": (["tests/deepspeed_engine"], ["deepspeed", "hypothesis"]),
     "frameworks": (["tests/frameworks/test_frameworks.py"], ["accelerate", "lightning", "peft", "transformers"]),
@@ -51,6 +52,8 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 # A worker has up to 8 ranks beside itself, and each holds a CUDA context and NCCL's buffers.
 GPU_BYTES_PER_WORKER = 9 * 2**30
 SHARE_FOR_TESTS = 0.72
+# Tests with this in their names leave no memory for others. They run first, one at a time, for at most these seconds.
+ALONE, SECONDS_ALONE = "filling_the_device", 45
 # Random weights take as long as trained ones, and need no download.
 SAVE_MODEL = """
 import json, sys, transformers
@@ -183,13 +186,21 @@ def run_tests(summary, options, gpus, folder, deadline):
         os.environ["TEST_RESULTS"] = str(notes := folder / "results")
         notes.touch()
         # Stealing leaves each worker a run of neighbouring tests, which can share their ranks.
-        pytest = ["-m", "pytest", "-p", "harness.results", "-n", workers, "--dist", "worksteal", "-k", options.k]
-        problem, output = call([*pytest, "--tb=short", "--continue-on-collection-errors", *paths], deadline)
-        results = read_results(notes)
-        if problem:
-            summary.problems.append(f"pytest {problem}")
-            if all(outcome != "failed" for outcome, _, _ in results.values()):
-                summary.add(f"**pytest {problem}:**", *quoted(output))
+        rounds = [(paths, ["-n", workers, "--dist", "worksteal"], f"not {ALONE}", deadline)]
+        if "nccl" in groups:
+            rounds.insert(0, (GROUPS["nccl"][0], [], ALONE, started + SECONDS_ALONE * max(1, 16 / CORES)))
+        for files, spreading, chosen, limit in rounds:
+            chosen += f" and ({options.k})" if options.k else ""
+            pytest = ["-m", "pytest", "-p", "harness.results", *spreading, "-k", chosen, "--tb=short"]
+            problem, output = call([*pytest, "--continue-on-collection-errors", *files], min(limit, deadline))
+            results = read_results(notes)
+            # Status 5 says that -k chose none.
+            if problem and not (options.k and problem.endswith("status 5")):
+                summary.problems.append(f"pytest {problem}")
+                if all(outcome != "failed" for outcome, _, _ in results.values()):
+                    summary.add(f"**pytest {problem}:**", *quoted(output))
+        if not results:
+            summary.problems.append("no test was chosen")
     elif groups:
         summary.problems.append("no test could run")
     if groups:

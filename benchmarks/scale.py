@@ -1,4 +1,4 @@
-"""One rank's set-up and host time from 8 to 4,096 ranks, and what agreeing on a recovery costs there.
+"""One rank's set-up and host time from 8 to 16,384 ranks, and what agreeing on a recovery costs there.
 
 It runs under torch's fake process group, with stand-ins for the other ranks' answers: see scale_ranks.py.
 """
@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import truestep
 from truestep._recovery.watcher import Attempt, Watcher
 
-BLOCKS, PER_BLOCK, ROWS = 8, 12, 4096
+BLOCKS, PER_BLOCK, ROWS = 8, 12, 16384
 # The calls by which the other ranks are ahead of the one that fails.
 AHEAD = 2
 
@@ -92,7 +92,8 @@ def recovery(call_log, ranks):
     def answer(rank):
         control = types.SimpleNamespace(rank=rank, index=rank, ranks=tuple(range(ranks)), size=ranks)
         control.store, control.timeout = stores[rank], timedelta(minutes=1)
-        control.read_fatal_reason, control.lost = lambda store: None, lambda ranks: []
+        control.is_broken, control.lost = lambda: False, lambda ranks: []
+        control.alarm = types.SimpleNamespace(reset=lambda: None)
         own = copy.copy(call_log)
         own.calls = call_log.calls[: made + AHEAD * rank]
         attempts[rank], watcher = Attempt(1, own, stopped=True), Watcher(control)
@@ -111,7 +112,7 @@ def recovery(call_log, ranks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512, 4096])
+    parser.add_argument("--ranks", nargs="+", type=int, default=[8, 128, 2048, 16384])
     parser.add_argument("--rounds", type=int, default=18)
     add_clock(parser)
     options = parser.parse_args()

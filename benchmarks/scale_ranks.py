@@ -8,7 +8,6 @@ import contextlib
 import functools
 import json
 import sys
-import types
 from collections import Counter
 from unittest import mock
 
@@ -27,17 +26,14 @@ def fake_world(size, *, sharded):
     sent = Counter()
 
     class Agreeing:
-        """In place of the control channel's gloo backend. The largest of equal values is that value."""
+        """In place of the control channel's tree. The largest of equal values is that value."""
 
         def __init__(self, *_):
-            pass
+            self.store, self.neighbours, self.successors = dist.HashStore(), {}, []
 
-        def allreduce(self, tensor, _):
+        def all_reduce(self, tensor, _):
             sent.update(collectives=1, bytes=tensor.nbytes)
-            return types.SimpleNamespace(wait=lambda: None)
-
-        def recv(self, *_):
-            pass
+            return iter(())
 
     def add_up(_, vector, op=dist.ReduceOp.SUM):
         sent.update(collectives=1, bytes=vector.nbytes)
@@ -53,7 +49,7 @@ def fake_world(size, *, sharded):
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
     with contextlib.ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
-        stack.enter_context(mock.patch.object(dist, "ProcessGroupGloo", Agreeing))
+        stack.enter_context(mock.patch("truestep._comm.control.Tree", Agreeing))
         stack.enter_context(mock.patch("truestep._comm.control._require_real_ranks", create=True))
         stack.enter_context(mock.patch.object(Control, "gather_bytes", gather_bytes))
         stack.enter_context(mock.patch.object(Copies, "add_up", add_up))

@@ -38,6 +38,14 @@ def world_ranks() -> Ranks:
     return tuple(range(dist.get_world_size())) if is_running() else (0,)
 
 
+def world_size() -> int:
+    return dist.get_world_size() if is_running() else 1
+
+
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(distributed_c10d._world.pg_map)
+
+
 def world_store() -> dist.Store:
     store: dist.Store = distributed_c10d._get_default_store()
     return store

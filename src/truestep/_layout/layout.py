@@ -23,6 +23,7 @@ from truestep._layout.local_layout import LocalLayout, exchange
 from truestep._layout.sync import Mode, Routes, Sync
 from truestep._layout.warm_up import Use, uses_by_parameters, warm_up
 from truestep._torch import dtensor
+from truestep._torch.dynamo import eager
 
 _TOPIC = "building a Layout"
 
@@ -50,6 +51,7 @@ class Layout:
     bias       2      all of it        none    the only holder
     """
 
+    @eager
     def __init__(
         self,
         model: nn.Module | Sequence[nn.Module] | Pipeline,
@@ -106,6 +108,7 @@ class Layout:
         """A table of this rank's parameters: what was concluded about each, and from what. Not a collective."""
         return explain(self._control.rank, self._local, self._global)
 
+    @eager
     def sync_grads(self) -> None:
         """Sum tied and partial gradients. Every rank calls this once, after its last backward. `Step` does so too."""
         local_params = self._local.local_params
@@ -124,6 +127,7 @@ class Layout:
                 param.grad = None
         self._synced = [(weakref.ref(param.grad), param.grad._version) for param in params if param.grad is not None]
 
+    @eager
     def sum(self, value: torch.Tensor | float) -> torch.Tensor:
         """The sum of a number or tensor over the data ranks, which all call this. It raises inside `loss_fn`.
 

@@ -77,9 +77,11 @@ def backends(group: dist.ProcessGroup) -> dict[str, Any]:
 
 
 def require_names() -> None:
-    """Raise unless torch's backends show what `is_gloo` and `timeout_of` look for."""
+    """Raise unless torch's backends have the private names that are read and set on them."""
     native: Any = torch._C._distributed_c10d
     torch_names.GLOO_BACKEND.require(native.ProcessGroupGloo)
+    torch_names.GLOO_OPTIONS.require(native.ProcessGroupGloo._Options)
+    torch_names.PROCESS_GROUP.require(native.ProcessGroup)
     torch_names.BACKEND_OPTIONS.require(native.Backend.Options)
     if dist.get_debug_level() == dist.DebugLevel.DETAIL:
         torch_names.DEBUG_BACKEND.require(native._ProcessGroupWrapper)

@@ -19,6 +19,8 @@ C10D_OPS = _owner(
     names("override", "gather_into_tensor_", since=(2, 14)),
 )
 GLOO_BACKEND = _owner("torch._C._distributed_c10d:ProcessGroupGloo", names("read", "options"))
+GLOO_OPTIONS = _owner("torch._C._distributed_c10d:ProcessGroupGloo._Options", names("write", "_devices _threads"))
+PROCESS_GROUP = _owner("torch._C._distributed_c10d:ProcessGroup", names("write", "_start_coalescing"))
 BACKEND_OPTIONS = _owner("torch._C._distributed_c10d:Backend.Options", names("read", "_timeout"))
 # Around every backend under TORCH_DISTRIBUTED_DEBUG=DETAIL.
 DEBUG_BACKEND = _owner("torch._C._distributed_c10d:_ProcessGroupWrapper", names("read", "wrapped_pg"))

@@ -60,6 +60,7 @@ def _run_schedule(
     for engine in plan.engines if training else ():
         engine.hold_gradients()
     inputs = [pipeline._arguments(microbatch) for microbatch in microbatches]
+    store = plan.layout._stage_store
     job = Job(
         inputs=inputs,
         signatures=[pipeline._signature(arguments) for arguments in inputs],
@@ -68,7 +69,7 @@ def _run_schedule(
         around_backward=passes.around_backward,
         engines=plan.engines,
         training=training,
-        store=dist.PrefixStore(f"{control.attempts}/shapes", control.store) if control.size > 1 else None,
+        store=None if store is None else dist.PrefixStore(f"{control.attempts}/shapes", store),
         check=passes.call_log.check,
     )
     pipeline._run(job)

@@ -114,6 +114,7 @@ class Step:
                 self._truestep_state = Resumable(state, self._plan)
                 wrappers.attach(self._truestep_state, engines)
             self.layout._make_groups(self.layout._routes.data)
+            self.layout._warm_up(self._plan.trained.dtypes)
             state.clip._bind(Weights(self.layout))
             self._guard = guard_of(self.layout._control).acquire()
             for close in (self._guard.release, self._plan.close, self._own_loop.close, wrappers.stop):

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from recovery_trials import Strike, Trial
+from torch.distributed import distributed_c10d
 
 from harness import layouts
 from harness.ranks import run
@@ -23,7 +24,7 @@ from truestep import StepError
 from truestep._comm import rendezvous
 from truestep._comm.control import Control, control_of
 from truestep._comm.rendezvous import Host, Rendezvous, address_among
-from truestep._comm.tree import all_reduce_route, groups_of, send_route
+from truestep._comm.tree import all_reduce_route, groups_of, send_route, successors_of
 
 SIZES = [*range(2, 70), 255, 257, 1000]
 
@@ -74,6 +75,21 @@ def test_a_message_reaches_its_receivers_and_crosses_only_their_branches():
         play([send_route(index, size, sender, receivers) for index in range(size)], act)
         assert holders.issuperset(receivers)
         assert len(holders) <= 1 + 3 * (1 + len(receivers)) * math.ceil(math.log2(size) / 2) * bool(receivers)
+
+
+def test_whichever_ranks_are_lost_each_other_rank_is_connected_to_one_that_watches_them():
+    generator = random.Random(0)
+    for size in [*SIZES, 16_384]:
+        start = generator.randrange(size)
+        node = set(range(start - start % 8, min(start - start % 8 + 8, size)))
+        for lost in ({0}, {start}, node, set(generator.sample(range(size), size // 2))):
+            left = set(range(size)) - lost
+            while left:  # The lost ranks may have cut the tree into parts, and each part must learn of it.
+                part = reached = {left.pop()}
+                while reached := {n for index in reached for group in groups_of(index, size) for n in group} & left:
+                    part |= reached
+                    left -= reached
+                assert any(lost.intersection(successors_of(index, size)) for index in part)
 
 
 def exchanges():
@@ -184,7 +200,25 @@ def test_a_lost_rank_is_named_also_where_nobody_is_connected_to_it(victim, when,
     assert results == [None if rank == victim else "named" for rank in range(6)]
 
 
+def making_a_group_whose_name_an_earlier_run_used():
+    """The member that comes first must not take the other's old address."""
+
+    def new_group(*args, real=dist.new_group, **kwargs):
+        time.sleep(0.1 * (dist.get_rank() == late))
+        return real(*args, **kwargs)
+
+    for late in (0, 1, 0):  # noqa: B007 (read above)
+        distributed_c10d._world.group_count = 9  # The name of the next group.
+        with mock.patch.object(dist, "new_group", new_group):
+            groups = Control((0, 1, 2)).groups_for([(0, 1)] * (dist.get_rank() < 2), {})
+        for group in groups.values():
+            dist.all_reduce(total := torch.ones(1), group=group)
+            assert total.item() == 2
+            dist.destroy_process_group(group)
+
+
 def without_an_interface_and_interrupted():
+    making_a_group_whose_name_an_earlier_run_used()
     os.environ.pop("GLOO_SOCKET_IFNAME")
     os.environ |= {"TORCHELASTIC_RESTART_COUNT": str(dist.get_rank()), "TORCH_GLOO_LAZY_INIT": "1"}
     with mock.patch.object(dist.ProcessGroupGloo, "create_device", wraps=dist.ProcessGroupGloo.create_device) as made:

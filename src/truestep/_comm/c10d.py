@@ -114,18 +114,31 @@ def group_count() -> int:
     return len(distributed_c10d._world.pg_names)
 
 
-def new_group(ranks: Sequence[int], *, agreed_count: int | None) -> dist.ProcessGroup | None:
-    """Make a group; None on a rank outside it.
+def new_group(ranks: Sequence[int], store: dist.Store, *, agreed_count: int | None) -> dist.ProcessGroup | None:
+    """Make a group whose members meet in `store`; None on a rank outside it.
 
     The whole world calls this, or else only the members do and pass the largest `group_count()` among them.
     """
     timeout = timeout_of(world()) or None
-    if agreed_count is None:
-        group = dist.new_group(list(ranks), timeout=timeout)
-    else:
-        with _as_many_groups_as(agreed_count), _without_splitting() as device:
-            group = dist.new_group(list(ranks), timeout=timeout, use_local_synchronization=True, device_id=device)
+    with _meeting_in(store):
+        if agreed_count is None:
+            group = dist.new_group(list(ranks), timeout=timeout)
+        else:
+            with _as_many_groups_as(agreed_count), _without_splitting() as device:
+                group = dist.new_group(list(ranks), timeout=timeout, use_local_synchronization=True, device_id=device)
     return group if isinstance(group, dist.ProcessGroup) else None
+
+
+@contextlib.contextmanager
+def _meeting_in(store: dist.Store) -> Iterator[None]:
+    """After a restart, the world's store still has the addresses that a group of the same name left there."""
+    known = distributed_c10d._world.pg_map
+    before = known[world()]
+    known[world()] = before[0], store
+    try:
+        yield
+    finally:
+        known[world()] = before
 
 
 @contextlib.contextmanager

@@ -198,7 +198,7 @@ class Control:
         count = None
         if self.size < dist.get_world_size():
             (count,) = self.maximum("making process groups", [c10d.group_count()])
-        if (group := c10d.new_group(ranks, agreed_count=count)) is not None:
+        if (group := c10d.new_group(ranks, dist.PrefixStore("groups", self.store), agreed_count=count)) is not None:
             self._groups[ranks] = group
 
     def store_for(self, ranks: Ranks) -> dist.Store:

@@ -33,6 +33,11 @@ def groups_of(index: int, size: int) -> list[range]:
     return [members for members in groups if len(members) > 1]
 
 
+def successors_of(index: int, size: int) -> list[int]:
+    """The next member of each group. If each rank watches these, any lost rank or set of ranks is seen."""
+    return [members[(members.index(index) + 1) % len(members)] for members in groups_of(index, size)]
+
+
 def all_reduce_route(index: int, size: int) -> list[tuple[str, range]]:
     """The collectives by which one rank takes part in an all-reduce: up to the highest group, and down again."""
     groups = groups_of(index, size)
@@ -73,8 +78,7 @@ class Tree:
             for place, other in enumerate(members)
             if other != index
         }
-        # If each rank watches these, any lost rank or set of ranks is seen.
-        self.successors = [members[(members.index(index) + 1) % len(members)] for members in groups]
+        self.successors = successors_of(index, self._size)
 
     def _connect(self, members: range, hosts: list[rendezvous.Host], timeout: timedelta) -> Any:
         gloo: Any = dist.ProcessGroupGloo

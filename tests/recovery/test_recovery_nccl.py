@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -18,13 +19,13 @@ from harness.device import BACKEND, DEVICE, ON_GPU
 from harness.faults import out_of_memory
 from harness.model import Net
 from harness.ranks import run
-from truestep import Layout, Mean, Step, Sum
+from truestep import Layout, Mean, Pipeline, Step, Sum
 from truestep._comm import c10d
 from truestep._comm.control import control_of
 from truestep._layout import warm_up
 from truestep._layout.warm_up import Use
 from truestep._precision import fused_scale
-from truestep._recovery import intercept, stand_ins
+from truestep._recovery import intercept, launcher, stand_ins
 from truestep._recovery.intercept import Call, CallLog
 from truestep._recovery.memory import is_out_of_memory, peak_memory
 
@@ -71,15 +72,30 @@ def a_full_launch_queue():
     job.take(loss)
 
 
-def the_launcher_that_holds_the_gil_is_off():
-    from torch._inductor import config
+def the_launcher_that_holds_the_gil_is_off_on_every_thread_and_for_what_was_compiled_before():
+    from torch._inductor import codecache, config
 
-    with config.patch(use_static_cuda_launcher=True):
-        with mock.patch.object(torch.accelerator, "current_accelerator", return_value=torch.device("cuda")):
-            layout = Layout(model := nn.Linear(1, 1, device=DEVICE).requires_grad_(False), sharded={"*": c10d.world()})
-            with mock.patch.object(Layout, "_warm_up"):
-                Step(model, layout=layout).close()
-        assert not config.use_static_triton_launcher
+    compiled_with = []
+
+    @torch.compile(backend=lambda graph, _: compiled_with.append(config.use_static_triton_launcher) or graph)
+    def layer(tensor):
+        return tensor.sin()
+
+    with (
+        config.patch(use_static_cuda_launcher=True),
+        mock.patch.object(config._config["use_static_cuda_launcher"], "default", True),
+        mock.patch.object(codecache.PyCodeCache, "modules", ["a kernel"]),
+        mock.patch.object(launcher, "torch", mock.Mock(_dynamo=torch._dynamo)),  # It has an accelerator.
+    ):
+        for _ in range(2):
+            layer(torch.ones(1))
+            Job().take(lambda total: total, failing=False)
+        with ThreadPoolExecutor() as elsewhere:
+            assert not elsewhere.submit(lambda: config.use_static_triton_launcher).result()
+        codecache.PyCodeCache.modules.append("a kernel of Triton's launcher")
+        Job().take(lambda total: total, failing=False)
+        layer(torch.ones(1))
+    assert compiled_with == [True, False]
 
 
 def a_batch_begun_in_the_backward():
@@ -173,7 +189,7 @@ def the_guard_knows_the_device_in_the_users_own_loop():
     "case",
     [
         a_full_launch_queue,
-        the_launcher_that_holds_the_gil_is_off,
+        the_launcher_that_holds_the_gil_is_off_on_every_thread_and_for_what_was_compiled_before,
         a_batch_begun_in_the_backward,
         what_queued_kernels_read,
         a_barrier_on_the_ranks_own_device,
@@ -188,8 +204,11 @@ def test_on_two_ranks(case):
 def a_batch_that_another_thread_began():
     """gloo has no batches and the CPU no thread in autograd, so a plain thread stands for that one."""
     world, ended, openers = c10d.world(), [], []
-    backend = mock.Mock(supports_coalescing=True)
-    backend.recv.side_effect = lambda *_: ended.append(("recv", threading.current_thread().name))
+
+    def noting(what):
+        return lambda *_: ended.append((what, threading.current_thread().name))
+
+    backend = mock.Mock(supports_coalescing=True, recv=noting("recv"))
 
     def on_that_thread(device, work):
         assert device == c10d.CPU
@@ -205,9 +224,7 @@ def a_batch_that_another_thread_began():
     with (
         mock.patch.object(c10d, "backends", return_value={"cpu": backend}),
         mock.patch.object(stand_ins, "_on_autograds_thread", on_that_thread),
-        mock.patch.object(
-            dist.ProcessGroup, "_end_coalescing", lambda *_: ended.append(("end", threading.current_thread().name))
-        ),
+        mock.patch.object(dist.ProcessGroup, "_end_coalescing", side_effect=noting("end")),
     ):
         assert stand_ins.close_open_batches([joining], call_log) == []
     assert ended == [("recv", "autograd"), ("end", "autograd")]
@@ -255,6 +272,10 @@ def warming():
         assert warmed(layouts.unwrapped) == {}
         assert warmed(layouts.unwrapped, reduce_dtype=torch.bfloat16) == {world: Use.ALL_TO_ALL}
         assert Use.NEIGHBOURS in warmed(layouts.LAYOUTS["1f1b × ddp"][1]).values()
+        with mock.patch.object(dist, "send", wraps=dist.send) as send:
+            stages = [nn.Linear(2, 2, device=DEVICE) for _ in range(2)]
+            Step(Pipeline(stages, group=c10d.world(), inputs=lambda rows: rows, schedule="Interleaved1F1B")).close()
+        assert {call.kwargs["group_dst"] for call in send.call_args_list} == {(rank + 1) % 4, (rank - 1) % 4}
 
         made.clear()
         one_sided = dist.new_group()

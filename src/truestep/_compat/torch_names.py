@@ -127,6 +127,7 @@ FSDP2_GROUP_DTYPES = _owner(
 
 STRIDED_SHARD = _owner("torch.distributed.tensor.placement_types:_StridedShard", names("read", "dim"))
 COMPILED_MODULE = _owner("torch._dynamo.eval_frame:OptimizedModule", names("match", "_orig_mod"))
+CONFIG_ENTRY = _owner("torch.utils._config_module:_ConfigEntry", names("write", "default", "hint"))
 
 # Pipelining
 

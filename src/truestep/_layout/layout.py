@@ -175,7 +175,8 @@ class Layout:
     def _warm_up(self, dtypes: Dtypes) -> None:
         """Connect the groups that a step will use. A collective."""
         uses = [(group, Use.COLLECTIVES) for group in filter(None, [*self._groups.values(), self._copies.group])]
-        uses += [(self._pipeline_group, Use.NEIGHBOURS)] if self._pipeline_group is not None else []
+        if self._pipeline_group is not None:
+            uses.append((self._pipeline_group, Use.NEIGHBOURS | Use.LOOP if len(self._modules) > 1 else Use.NEIGHBOURS))
         uses += uses_by_parameters(self._local, self._routes, self._groups, dtypes)
         warm_up(uses, self._copies.device, self._control)
 

@@ -30,9 +30,11 @@ _SIZES = (1, 2**16, 2**23)
 
 class Use(enum.IntFlag):
     COLLECTIVES = enum.auto()
-    # These two need connections of their own, all-to-all one for each pair of ranks.
+    # These need connections of their own, all-to-all one for each pair of ranks.
     ALL_TO_ALL = enum.auto()
     NEIGHBOURS = enum.auto()
+    # The last rank and the first are neighbours too.
+    LOOP = enum.auto()
 
 
 _warm: weakref.WeakKeyDictionary[dist.ProcessGroup, Use] = weakref.WeakKeyDictionary()
@@ -104,18 +106,21 @@ def _make_calls(group: dist.ProcessGroup, use: Use, sent: torch.Tensor, received
         if use & Use.ALL_TO_ALL:
             dist.all_to_all_single(received[: len(whole)], whole, group=group)
     if use & Use.NEIGHBOURS:
-        _greet_neighbours(group, sent[:1], received[:1])
+        _greet_neighbours(group, sent[:1], received[:1], looped=Use.LOOP in use)
 
 
-def _greet_neighbours(group: dist.ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> None:
+def _greet_neighbours(group: dist.ProcessGroup, sent: torch.Tensor, received: torch.Tensor, *, looped: bool) -> None:
     """In both directions, batched and singly: NCCL carries the two on different communicators."""
     own, ranks = group.rank(), group.size()
-    for step in (1, -1):
-        send = dist.P2POp(dist.isend, sent, group=group, group_peer=(own + step) % ranks)
-        receive = dist.P2POp(dist.irecv, received, group=group, group_peer=(own - step) % ranks)
+    for step, first, last in ((1, 0, ranks - 1), (-1, ranks - 1, 0)):
+        after, before = (own + step) % ranks, (own - step) % ranks
+        send = dist.P2POp(dist.isend, sent, group=group, group_peer=after)
+        receive = dist.P2POp(dist.irecv, received, group=group, group_peer=before)
         for work in dist.batch_isend_irecv([send, receive]):
             work.wait()
-        if 0 <= own - step < ranks:
-            dist.recv(received, group=group, group_src=own - step)
-        if 0 <= own + step < ranks:
-            dist.send(sent, group=group, group_dst=own + step)
+        if own != first:
+            dist.recv(received, group=group, group_src=before)
+        if own != last or looped:
+            dist.send(sent, group=group, group_dst=after)
+        if own == first and looped:
+            dist.recv(received, group=group, group_src=before)

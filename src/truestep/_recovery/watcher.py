@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import threading
 import time
 from collections import defaultdict
@@ -17,13 +16,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from truestep._comm import c10d, rendezvous
 from truestep._comm.control import Control
 from truestep._errors import name_ranks, summary
-from truestep._recovery import plan
+from truestep._recovery import launcher, plan
 from truestep._recovery.intercept import POINT_TO_POINT, Call, CallLog
 
 # Seconds that a rank runs on after another rank's error, so that the same error on both is raised as each one's own.
@@ -32,7 +30,6 @@ _TICK = 0.02
 # While the ranks are agreeing on a recovery.
 _PROBE_EVERY = 0.2
 _PARK_AFTER = 1.0
-_STATIC_LAUNCHER = "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"
 
 
 class GivenUp(Exception):
@@ -80,7 +77,7 @@ class Watcher:
         self._awake, self._nudged = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="truestep-watcher", daemon=True)
         self._thread.start()
-        _launch_kernels_without_the_gil()
+        launcher.use_tritons()
 
     def watch(self, attempt: Attempt | None) -> None:
         self._attempt = attempt
@@ -202,17 +199,6 @@ class Watcher:
             if is_late and (silent := [rank for rank, key in keys.items() if not self._store.check([key])]):
                 raise GivenUp(f"No answer from {name_ranks(silent)} in {now - started:.0f} s.")
         return dict(zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True))
-
-
-def _launch_kernels_without_the_gil() -> None:
-    """A launch blocks while the device's queue is full, as it soon is behind a collective that a failed rank lacks.
-
-    Inductor's own launcher holds the GIL meanwhile, so that the watcher could never answer. Triton's lets go of it.
-    """
-    if torch.accelerator.current_accelerator() is not None and _STATIC_LAUNCHER not in os.environ:
-        from torch._inductor import config
-
-        config.use_static_cuda_launcher = False
 
 
 def forget(attempt: Attempt, control: Control) -> None:

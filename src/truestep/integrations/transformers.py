@@ -161,6 +161,7 @@ class TrainerMixin(engine.TrainerHooks):
             options: dict[str, Any] = {"clip": limit if limit and limit > 0 else None, **self._truestep_options}
             cutting = _window.Splitter(self.args.train_batch_size)
             self._truestep = Step(self.model_wrapped, self.optimizer, split=cutting.split, rows=cutting.rows, **options)
+            self._truestep._wrappers.under_adapter = True
         return self._truestep
 
     def _truestep_close(self) -> None:

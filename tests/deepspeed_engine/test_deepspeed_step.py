@@ -315,12 +315,15 @@ def the_engine_is_left_as_it_was():
         trial = Trial(stage, clip=0.25, config={"gradient_clipping": 0.25})
         trial.follow(make_batch(4))
         batch = make_batch(6, seed=1)
+        trial.engine.set_train_batch_size(6)
+        trial.engine.micro_steps = 3
         for rows in zip(*(share(batch)[key].split(1) for key in ("tokens", "labels")), strict=True):
             count = (batch["labels"] != -100).sum()
             trial.engine.backward(summed_loss(trial.engine(rows[0]), rows[1]) * 6 / count)
             trial.engine.step()
         trial.oracle.step(batch)
         trial.check_weights()
+        trial.engine.set_train_batch_size(2)
         trial.follow(make_batch(4, seed=2))
 
 

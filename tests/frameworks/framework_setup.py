@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import transformers
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType
 from torch.nn.functional import cross_entropy, pad
 
@@ -52,6 +52,7 @@ def accelerate_as_on_gpus():
         make_state(self, *args, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
             if self.mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(self.mixed_precision)
 

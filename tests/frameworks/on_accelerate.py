@@ -144,7 +144,12 @@ def case_accumulating_twice_is_refused():
         step.apply(count)
     with accelerator.accumulate(model), pytest.raises(ValueError, match=r"remove accumulate\(\)"):
         step(causal_lm_loss(model), share())
+    accelerator.sync_gradients = True
+    with pytest.raises(ValueError, match="enlarge the batch 2 times"):
+        step(causal_lm_loss(model), share())
     assert_equal(weights_of(model), before)
+    accelerator.backward(step.scale(summed(model, share())[0]))
+    assert step.apply().applied
 
 
 def case_causal_lm_loss_evaluates_and_needs_labels():

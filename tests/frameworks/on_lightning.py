@@ -108,14 +108,14 @@ def plugin(precision="32-true", scale=256.0, **options):
     return TruestepPrecision(precision, scaler=scaler, **options)
 
 
-def fit(module, plugins=None, checkpoint=None, batches=BATCHES, **options):
+def fit(module, plugins=None, checkpoint=None, batches=BATCHES, loader=None, strategy=None, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = {"max_epochs": 1, "enable_checkpointing": False, "use_distributed_sampler": False, **quiet, **options}
-    strategy = STRATEGIES[module.layout]()
+    strategy = strategy or STRATEGIES[module.layout]()
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     options |= {"accelerator": DEVICE.type, "devices": devices, "num_nodes": 2 // devices}
     trainer = lightning.Trainer(strategy=strategy, plugins=plugins, **options)
-    trainer.fit(module, DataLoader(batches, batch_size=None), ckpt_path=checkpoint)
+    trainer.fit(module, loader or DataLoader(batches, batch_size=None), ckpt_path=checkpoint)
     return trainer
 
 
@@ -201,6 +201,77 @@ def case_plugin_with_two_optimizers_stepped_by_hand():
     norm = [oracle.step(batch)[1] for batch in BATCHES][-1]
     oracle.assert_same_change(module.weights, 5e-3)
     assert math.hypot(*(trainer.callback_metrics[f"grad_norm/{i}"] for i in (0, 1))) == pytest.approx(norm, rel=5e-3)
+
+
+def case_plugin_clips_between_accumulated_backwards():
+    class ByHand(Automatic):
+        def training_step(self, batch):
+            for _ in range(2):
+                self.manual_backward(self.loss(batch) / 2)
+                self.clip_gradients(self.optimizers(), 1e3, "norm")
+            self.optimizers().step()
+
+    class InAHook(Automatic):
+        def on_after_backward(self):
+            self.clip_gradients(self.optimizers(), 1e3, "norm")
+
+    oracle, by_hand = Oracle(Net()), ByHand("ddp")
+    oracle.step(BATCHES[0])
+    by_hand.automatic_optimization = False
+    for module, length in ((by_hand, 1), (InAHook("fsdp1"), 2), (InAHook("fsdp2"), 2)):
+        fit(module, plugin("16-mixed"), batches=BATCHES[:1] * length, accumulate_grad_batches=length)
+        oracle.assert_same_change(module.weights, 5e-3)
+    module = InAHook("by hand")
+    partial = plugin(layout=lambda model: Layout(model, partial={"*": dist.group.WORLD}))
+    with pytest.raises(RuntimeError, match="Clip after the last backward"):
+        fit(module, partial, accumulate_grad_batches=2)
+
+
+def case_plugin_trains_layers_that_come_later():
+    def extend(net, optimizer):
+        net.blocks["4"] = Net().blocks["0"].to(net.head.weight.dtype)
+        optimizer.add_param_group({"params": [*net.blocks["4"].parameters(), *net.embed.requires_grad_().parameters()]})
+
+    for layout in ("ddp", "fsdp2"):
+        module = Automatic(layout, lambda params: sgd(each for each in params if each.requires_grad))
+        module.net.embed.requires_grad_(False)
+        oracle = Oracle(module.net, clip=CLIP)
+        module.on_train_batch_start = lambda _, at, m=module: extend(m.net, m.optimizers()) if at == 1 else None
+        fit(module, plugin(), gradient_clip_val=CLIP)
+        oracle.step(BATCHES[0])
+        extend(oracle.model, oracle.optimizer)
+        oracle.start |= {
+            f"blocks.4.{name}": p.detach().clone() for name, p in oracle.model.blocks["4"].named_parameters()
+        }
+        for batch in BATCHES[1:]:
+            oracle.step(batch)
+        oracle.assert_same_change(module.weights)
+
+
+def case_a_compiled_module_calls_a_step():
+    class Compiled(Manual):
+        def __init__(self):
+            super().__init__("ddp")
+            self.net.blocks.clear()
+            self.net.head._forward_hooks.clear()
+
+        def training_step(self, batch):
+            self.reports.append(self.step(lambda part: loss_of(self.net(part["tokens"]), part), self.share(batch)))
+
+    traced = []
+
+    def backend(graph, _):
+        traced.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    module = Compiled()
+    oracle = Oracle(module.net, clip=CLIP)
+    fit(torch.compile(module, backend=backend))
+    for report, batch in zip(module.reports, BATCHES, strict=True):
+        oracle.follow(report, batch)
+    oracle.assert_same_change(module.weights)
+    assert any("x = x if part is None else part(x)" in trace for trace in traced)
+    assert not any("truestep/_step" in trace or "truestep/_norm" in trace for trace in traced)
 
 
 def case_plugin_sums_what_its_layout_declares_partial():

@@ -71,3 +71,6 @@ def case_accelerate():
         for _ in range(2):
             oracle.follow(step(causal_lm_loss(engine), share()), collate(ROWS))
     oracle.assert_same_change(weights_of(model))
+    accelerator.save_state("saved")
+    accelerator.load_state("saved")
+    assert Step(engine, optimizer, clip=0.5).state_dict() == step.state_dict()

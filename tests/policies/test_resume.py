@@ -31,6 +31,10 @@ class Run:
     def __init__(self, layout="one process", clip="zclip"):
         self.setup = build(layout, Net(tied=True).bfloat16())
         self.optimizer = torch.optim.AdamW(self.setup.parameters(), lr=0.01)
+        self.build(clip)
+        Fault(self.setup.modules[0].head, "forward", lambda rows: rows > 2)
+
+    def build(self, clip="zclip"):
         self.step = Step(
             self.setup.model,
             self.optimizer,
@@ -40,7 +44,6 @@ class Run:
             loss_scale=policies.LossScale(256, interval=2),
             grad_dtype=torch.float32,
         )
-        Fault(self.setup.modules[0].head, "forward", lambda rows: rows > 2)
 
     def take(self, seeds):
         return [self.step(self.setup.loss_fn, self.setup.share(make_batch(8, seed))) for seed in seeds]
@@ -73,6 +76,26 @@ def test_a_resumed_run_is_bit_equal(clip):
     assert resumed.take(range(5, 12)) == unbroken.take(range(5, 12))
     torch.testing.assert_close(
         resumed.step.state_dict()["masters"], unbroken.step.state_dict()["masters"], rtol=0, atol=0
+    )
+
+
+def test_an_optimizer_may_be_loaded_before_its_step_is_built():
+    unbroken, resumed, stock = Run(), Run(), Run()
+    unbroken.take(range(3))
+    saved = copy.deepcopy(unbroken.optimizer.state_dict())
+    for each in (resumed, stock):
+        each.step.close()
+        each.setup.model.load_state_dict(unbroken.setup.model.state_dict())
+        each.optimizer.load_state_dict(saved)
+        assert each.optimizer.state_dict()["state"][0]["exp_avg"].dtype == torch.bfloat16
+    stock.optimizer.step()  # From here on the state is the optimizer's own.
+    for each in (resumed, stock):
+        each.build()
+    assert not torch.equal(stock.optimizer.state_dict()["state"][0]["exp_avg"], saved["state"][0]["exp_avg"])
+    resumed.step.load_state_dict(unbroken.step.state_dict())
+    assert resumed.take(range(3, 6)) == unbroken.take(range(3, 6))
+    torch.testing.assert_close(
+        resumed.optimizer.state_dict()["state"], unbroken.optimizer.state_dict()["state"], rtol=0, atol=0
     )
 
 

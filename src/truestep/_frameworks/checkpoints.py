@@ -56,10 +56,11 @@ class Steps:
         self._loaded = saved
 
 
-def steps_of(optimizer: object) -> Steps:
-    if _ATTRIBUTE not in vars(optimizer):
-        vars(optimizer)[_ATTRIBUTE] = Steps()
-    steps: Steps = vars(optimizer)[_ATTRIBUTE]
+def steps_of(optimizer: object, *, keep: bool = False) -> Steps:
+    """Unless they are to `keep` something, an optimizer that has none is left as it is."""
+    steps: Steps = vars(optimizer).get(_ATTRIBUTE) or Steps()
+    if keep:
+        vars(optimizer)[_ATTRIBUTE] = steps
     return steps
 
 
@@ -79,7 +80,8 @@ def load(optimizers: Iterable[object], saved: Any) -> None:
     if saved is not None:
         require_known(saved)
     for at, optimizer in enumerate(optimizers):
-        steps_of(optimizer).load(saved and saved["states"].get(str(at)))
+        state = saved and saved["states"].get(str(at))
+        steps_of(optimizer, keep=state is not None).load(state)
 
 
 def require_known(saved: Any) -> None:

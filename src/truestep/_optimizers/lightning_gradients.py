@@ -51,7 +51,8 @@ class Sums:
 
     def __init__(self, model: nn.Module, make_layout: Callable[[nn.Module], Layout]) -> None:
         self._model, self._make_layout = model, make_layout
-        self._wrapped = {id(param): param for param in model.parameters() if param.requires_grad}
+        self._first = {id(param): param for param in model.parameters()}
+        self._wrapped = {key for key, param in self._first.items() if param.requires_grad}
         self._layout: Layout | None = None
         self._compared: set[int] = set()
         # Whether the tied and partial gradients have been summed, and not yet stepped on.
@@ -83,6 +84,8 @@ class Sums:
         if not indices:
             return
         if fresh := [index for index in indices if index not in self._compared]:
+            for index in (index for index in fresh if id(local_params[index].param) not in self._first):
+                layout._copies.undeclared.pop(index, None)  # DDP was not told to ignore it: it came later.
             layout._copies.check_weights(fresh, [local_params[index].param.detach() for index in fresh])
             self._compared.update(fresh)
         reached = torch.tensor([local_params[i].param.grad is not None for i in indices], device=c10d.CPU).byte()

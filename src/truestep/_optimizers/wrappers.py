@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from truestep._compat import patch
 from truestep._engines.base import OptimizerEngine
@@ -63,18 +65,20 @@ class Wrappers:
         self._scaling: contextlib.ExitStack | None = None
         # Set by an adapter whose batches are whole accumulation windows, with each row once.
         self.under_adapter = False
+        self.repeats = repeats.Repeats()
         self._engines: Sequence[OptimizerEngine] = ()
         self._saved: tuple[checkpoints.Steps, checkpoints.Resumable] | None = None
 
     def attach(self, state: checkpoints.Resumable, engines: Sequence[OptimizerEngine]) -> None:
         """Put the Step's state into the framework's checkpoints, and take it from one that has just been loaded."""
         self._engines = engines
-        saved = [engine.optimizers()[-1] for engine in engines] or [wrapper.optimizer for wrapper in self._wrappers]
-        if saved and saved[0] is not None:
-            self._saved = checkpoints.steps_of(saved[0]), state
+        saved = [engine.optimizers()[-1] for engine in engines] or self.optimizers
+        # A script may pass the optimizer that is inside the framework's wrapper.
+        if saved and saved[0] is not None and (engines or sys.modules.keys() & {"accelerate", "lightning"}):
+            self._saved = checkpoints.steps_of(saved[0], keep=True), state
             self._saved[0].add(state)
 
-    def own_rows(self, batch: Any, *, training: bool) -> Any:
+    def own_rows(self, batch: Any, layers: Callable[[], Iterable[nn.Module]] = tuple, *, training: bool) -> Any:
         """The batch without the rows that a loader has repeated. Raises on all ranks if it is no whole share."""
         if self.under_adapter:
             return batch
@@ -86,7 +90,7 @@ class Wrappers:
                 f"1, remove accumulate() if you use it, and enlarge the batch {steps} times: the step splits it."
             )
         repeats.require_even_loops()
-        return repeats.left_out(batch)
+        return self.repeats.left_out(batch, layers)[0]
 
     def start(self) -> None:
         """Before a step's first loss is scaled. Until `stop`, the framework's `backward` does not scale it again."""

@@ -20,7 +20,6 @@ from lightning.pytorch.strategies.deepspeed import DeepSpeedStrategy
 from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import nn
 
-from truestep._batch import tree
 from truestep._comm import c10d
 from truestep._comm.control import control_of
 from truestep._compat import assign, extended_names, extending, framework_names, wrap
@@ -34,7 +33,8 @@ from truestep._recovery.snapshot import Snapshot
 from truestep._recovery.tensors import Writes
 from truestep._step.state import Counters
 from truestep._torch.dynamo import as_in_caller, eager
-from truestep.integrations import _lightning_window, _loss_graph
+from truestep.integrations import _lightning_loss, _loss_graph
+from truestep.integrations._lightning_window import Window
 from truestep.policies._base import whole_number
 
 __all__ = ["TruestepPrecision"]
@@ -46,9 +46,9 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 class TruestepPrecision(FSDPPrecision):
     """Weighs batches by their counts, clips by the whole model's norm, and skips non-finite steps on all ranks.
 
-    It takes the place of the Trainer's `precision=`, and logs `grad_norm`. The count is read from a cross-entropy, and
-    the batches of any other loss weigh alike. To recover from running out of memory, use `Step` under manual
-    optimization.
+    It takes the place of the Trainer's `precision=`, and logs `grad_norm`. The count is read from a loss that is one
+    mean of cross-entropies or errors, and the batches of any other weigh alike. To recover from running out of memory,
+    use `Step` under manual optimization.
 
     Args:
         precision: As for the Trainer.
@@ -91,8 +91,10 @@ class TruestepPrecision(FSDPPrecision):
         self._sums: Sums | None = None
         self._scales, self._counters = Scales(), Counters()
         # Under automatic optimization: the step under way, and its present batch's reading and real part.
-        self._window: _lightning_window.Window | None = None
-        self._batch: tuple[_lightning_window.Reading | None, float] = None, 1.0
+        self._window: Window | None = None
+        self._batch = _lightning_loss.Reading(None, 1.0), 1.0
+        self._usual_factor = 1.0
+        self._repeats, self._watched_epoch = repeats.Repeats(), -1
         # From before the first forward of the step under way.
         self._buffers: Snapshot | None = None
         # Since the last backward: the optimizers whose gradients are complete, each with its norm once that is known.
@@ -112,6 +114,7 @@ class TruestepPrecision(FSDPPrecision):
             raise TypeError("LBFGS evaluates the loss itself, so its step cannot be skipped. Remove TruestepPrecision.")
         self._model, self._module, self._device_type = model, module, strategy.root_device.type
         self._sums = Sums(model, self._make_layout)
+        self._usual_factor, self._repeats, self._watched_epoch = 1.0, repeats.Repeats(), -1
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
@@ -134,10 +137,16 @@ class TruestepPrecision(FSDPPrecision):
     @eager
     def _training_step(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Here the loss is still the user's own, which the wrappers and Lightning will add their operations to."""
-        batch, part = _without_repeats(batch, self._module)
-        output = training_step(batch, *args)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        self._batch = _lightning_window.read(loss) if isinstance(loss, torch.Tensor) else None, part
+        module = self._module
+        rest, part = self._repeats.left_out(batch, module.modules)
+        with contextlib.ExitStack() as stack:
+            if module.trainer.world_size > 1 and self._watched_epoch != module.current_epoch:
+                self._watched_epoch, training_step = module.current_epoch, self._repeats.watched(training_step)
+                stack.enter_context(repeats.recording())
+            # A batch that is all repeats is run all the same, as the other ranks wait for it.
+            output = training_step(rest if part else batch, *args)
+        if isinstance(loss := output.get("loss") if isinstance(output, Mapping) else output, torch.Tensor):
+            self._batch = _lightning_loss.read(loss), part
         return output
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:
@@ -165,7 +174,7 @@ class TruestepPrecision(FSDPPrecision):
         length = module.trainer.accumulate_grad_batches
         # Lightning clears the gradients at a window's first batch, also after one that was left unfinished.
         if self._window is None or module.trainer.fit_loop.epoch_loop.batch_idx % length == 0:
-            self._window = _lightning_window.Window(control_of(c10d.world_ranks()), length)
+            self._window = Window(control_of(c10d.world_ranks()), length, self._usual_factor)
         weight = self._window.weigh(*self._batch)
         return tensor if weight == 1 else tensor * weight
 
@@ -178,7 +187,8 @@ class TruestepPrecision(FSDPPrecision):
     def _end_window(self, module: LightningModule) -> None:
         window, self._window = self._window, None
         if window is not None:
-            multiply(self._all_params(module), window.correction())
+            multiply(self._all_params(module), window.end())
+            self._usual_factor = window.factor
 
     def _all_params(self, module: LightningModule) -> list[torch.Tensor]:
         listed = (param for optimizer in module.trainer.optimizers for param in self.main_params(optimizer))
@@ -242,19 +252,6 @@ def _weighs(module: LightningModule | None) -> bool:
     if module is None or not module.automatic_optimization:
         return False
     return module.trainer.accumulate_grad_batches > 1 or module.trainer.world_size > 1
-
-
-def _without_repeats(batch: Any, module: LightningModule) -> tuple[Any, float]:
-    """And the part of the batch that is left. One that is all repeats is run all the same, as its peers wait for it."""
-    share = repeats.share_of(batch)
-    if share is None or not share.real:
-        return batch, float(share is None)
-    # A tuple of texts looks like structure and would stay whole. BatchNorm refuses a single row.
-    has_texts = any(isinstance(field, str) for field in tree.leaves(batch).values())
-    norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
-    if has_texts or (share.real == 1 and any(layer.training for layer in norms)):
-        return batch, 1.0
-    return tree.take_rows(batch, 0, share.real), share.real / share.rows
 
 
 def _only_once(result: Any, optimizer: Any) -> Callable[[], Any]:

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -17,8 +17,9 @@ from truestep._torch import step_hooks
 # These may treat a weight as a whole only after a warm-up, or from some size on, where a toy would not show it.
 _KNOWN = {"lamb", "lars", "adafactor", "muon", "shampoo", "soap", "novograd", "galore", "apollo"}
 _LISTS = ("params", "param_names")
-_SHAPES = (6, 8), (5,)
-_CUT = 20
+# The second pair is for an optimizer that takes matrices only. Some factor a matrix from 32 rows and columns on.
+_SHAPES = ((40, 32), (5,)), ((40, 32), (3, 5))
+_CUT = 500
 # Of the gradients, step by step: a clip inside the optimizer bites on some of them.
 _SIZES = (1.0, 30.0, 0.01) * 4
 
@@ -31,23 +32,31 @@ def needs_whole_weights(optimizer: torch.optim.Optimizer, device: torch.device) 
         return True
     if kind.__module__.startswith("deepspeed."):  # Their instances share state in compiled extensions.
         return False
+    wrapped = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))
+    if any(
+        needs_whole_weights(each, device) for each in wrapped if all(v is not optimizer for v in vars(each).values())
+    ):
+        return True
     groups = [{key: value for key, value in group.items() if key not in _LISTS} for group in optimizer.param_groups]
     groups = [group | {"lr": 0.01} if group.get("lr") is not None else group for group in groups]  # It may start at 0.
     forked = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     with forked, step_hooks.without_global_hooks(), warnings.catch_warnings(), torch.inference_mode(False):
         warnings.simplefilter("ignore")
-        return any(_differs(optimizer, group, device) for group in {repr(each): each for each in groups}.values())
+        distinct = {repr(each): each for each in groups}.values()
+        return any(_differs(optimizer, group, shapes, device) for group in distinct for shapes in _SHAPES)
 
 
-def _differs(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], device: torch.device) -> bool:
-    sizes = [torch.Size(shape).numel() for shape in _SHAPES]
+def _differs(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], shapes: Sequence[tuple[int, ...]], device: torch.device
+) -> bool:
+    sizes = [torch.Size(shape).numel() for shape in shapes]
     generator = torch.Generator().manual_seed(0)
     start, *grads = torch.randn(1 + len(_SIZES), sum(sizes), generator=generator, dtype=torch.float32).to(device)
 
     def change(*, whole: bool) -> torch.Tensor:
         def cut(flat: torch.Tensor) -> list[torch.Tensor]:
             if whole:
-                return [part.clone().view(shape) for part, shape in zip(flat.split(sizes), _SHAPES, strict=True)]
+                return [part.clone().view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
             return [flat[:_CUT].clone(), flat[_CUT:].clone()]
 
         params = [torch.nn.Parameter(values) for values in cut(start)]

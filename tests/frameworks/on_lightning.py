@@ -248,6 +248,18 @@ def case_plugin_trains_layers_that_come_later():
         oracle.assert_same_change(module.weights)
 
 
+def case_plugin_trains_a_layer_outside_the_module():
+    module, oracle = Automatic("ddp"), Oracle(Net(), clip=CLIP)
+    head, module.net.head = module.net.head, None
+    module.net.register_forward_hook(lambda net, inputs, output: head(output))
+    module.on_before_optimizer_step = lambda _: None
+    module.on_train_start = lambda: module.optimizers().add_param_group({"params": head.parameters()})
+    fit(module, plugin(), gradient_clip_val=CLIP)
+    for batch in BATCHES:
+        oracle.step(batch)
+    oracle.assert_same_change(module.weights | {"head.weight": head.weight})
+
+
 def case_a_compiled_module_calls_a_step():
     class Compiled(Manual):
         def __init__(self):

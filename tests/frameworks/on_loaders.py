@@ -9,16 +9,18 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
 from on_lightning import Automatic, fit, plugin
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, one_hot
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate
 
-from harness.device import on_cpu, on_device
+from harness.device import DEVICE, on_cpu, on_device
 from harness.model import Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
-from truestep import Cat, Step
+from truestep import Cat, Mean, Step, Sum
+from truestep._frameworks.repeats import Repeats
 
 
 def rows_of(count):
@@ -64,6 +66,18 @@ def case_accelerates_loaders_give_each_row_once():
         assert sorted(seen) == list(range(count)), (count, size, kind, split, dispatch)
 
 
+def case_each_row_is_left_once_on_any_number_of_ranks():
+    for ranks, count, size, split, kind in itertools.product(
+        (3, 4), range(1, 26), (1, 2), (False, True), (list, Stream)
+    ):
+        loader, seen = DataLoader(kind(range(count)), size * ranks**split), []
+        for rank in range(ranks):
+            for batch in prepare_data_loader(loader, None, ranks, rank, split):
+                rest, part = Repeats().left_out(batch, tuple)
+                seen += rest.tolist() if part else []
+        assert sorted(seen) == list(range(count)), (ranks, count, size, split, kind)
+
+
 def case_a_step_on_accelerates_last_batch():
     accelerator, net, rows = Accelerator(), Net(), rows_of(11)
     oracle = Oracle(net)
@@ -74,6 +88,42 @@ def case_a_step_on_accelerates_last_batch():
         oracle.follow(step(lambda part: loss_of(model(part["tokens"]), part), batch), default_collate(rows[8:]))
     oracle.assert_same_change(whole_weights(net))
     assert len(ids_in(step, batch)) == 8
+
+
+def case_texts_are_cut_and_a_split_never_sees_an_empty_batch():
+    model, named = DistributedDataParallel(Net()), [(at, f"row {at}") for at in range(5)]
+    loader, step = Accelerator().prepare(DataLoader(named, 4)), Step(model)
+    found = [step.evaluate(lambda rows: {"texts": Sum(len(rows[1]))}, batch) for batch in loader]
+    assert found == [{"texts": 5}]
+
+    loader = Accelerator().prepare(DataLoader(range(6), 2, collate_fn=lambda rows: {"id": torch.tensor([rows])}))
+    step = Step(model, microbatch=1, split=lambda packed, _: [{"id": packed["id"][0]}])
+    assert [each for batch in loader for each in ids_in(step, batch)] == list(range(6))
+
+
+def contrast(features, labels):
+    """Its all-gather needs as many rows on every rank."""
+    others = torch.cat(torch.distributed.nn.all_gather(features := features.flatten(1)))
+    return cross_entropy(features @ others.T, torch.arange(len(features), device=features.device))
+
+
+def case_repeats_stay_where_the_forward_needs_them():
+    loader, model = Accelerator().prepare(DataLoader(rows_of(11), 3)), DistributedDataParallel(Net())
+    step = Step(model, sgd(model.parameters()), microbatch=3)
+    counts = [step(lambda rows: Mean(contrast(model(rows["tokens"]), None), 3), batch).count for batch in loader]
+    assert counts == [6, 6]
+
+    model = DistributedDataParallel(nn.BatchNorm1d(1).to(DEVICE))
+    step = Step(model, sgd(model.parameters()))
+    for rows, counted in ((4, 6), (5, 5)):
+        loader = Accelerator().prepare(DataLoader(torch.arange(float(rows)).view(-1, 1), 3))
+        assert [step(lambda x: Mean(model(x).sum(), len(x)), batch).count for batch in loader] == [counted]
+
+    module, stock, rows = Weighed("ddp", contrast), Weighed("ddp", contrast), rows_of(7)
+    loader = DataLoader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows))
+    fit(module, plugin(), loader=loader, gradient_clip_val=0.5)
+    fit(stock, loader=loader, gradient_clip_val=0.5)
+    torch.testing.assert_close(module.weights, stock.weights)
 
 
 def case_a_rank_that_would_be_a_batch_short_is_refused():

@@ -29,6 +29,7 @@ class Cutter:
     """One batch, cut by rows or by the user's `split`."""
 
     def __init__(self, batch: Any, split: Split | None, rows: Rows | None) -> None:
+        split = None if batch is None else split  # The user's function need not know of a rank without rows.
         self._batch, self._split, self._rows = batch, split, rows
         self._pieces: list[Any] = []
         self._size = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -53,6 +54,7 @@ class Sums:
         self._model, self._make_layout = model, make_layout
         self._first = {id(param): param for param in model.parameters()}
         self._wrapped = {key for key, param in self._first.items() if param.requires_grad}
+        self._outside: dict[int, torch.Tensor] = {}
         self._layout: Layout | None = None
         self._compared: set[int] = set()
         # Whether the tied and partial gradients have been summed, and not yet stepped on.
@@ -61,7 +63,11 @@ class Sums:
     def layout(self, params: list[torch.Tensor]) -> Layout:
         """One that has these parameters. A collective if it is new."""
         if self._layout is None or not self._layout._index.keys() >= set(map(id, params)):
-            self._layout, self._compared = self._make_layout(self._model), set()
+            # An optimizer may hold more than the module has, such as a callback's layer.
+            inside = set(map(id, self._model.parameters()))
+            self._outside |= {id(param): param for param in params if id(param) not in inside}
+            model: Any = [self._model, _holder_of(self._outside.values())] if self._outside else self._model
+            self._layout, self._compared = self._make_layout(model), set()
         return self._layout
 
     def sync(self, params: list[torch.Tensor]) -> None:
@@ -97,3 +103,8 @@ class Sums:
             reducer.start()
             reducer.finish()
         multiply(dense + sparse, 1 / len(data))
+
+
+def _holder_of(params: Iterable[torch.Tensor]) -> nn.Module:
+    """A plain tensor is left out, and so refused by the norm."""
+    return nn.ModuleDict({"outside": nn.ParameterList(each for each in params if isinstance(each, nn.Parameter))})

@@ -78,7 +78,7 @@ class Wrappers:
             self._saved = checkpoints.steps_of(saved[0], keep=True), state
             self._saved[0].add(state)
 
-    def own_rows(self, batch: Any, layers: Callable[[], Iterable[nn.Module]] = tuple, *, training: bool) -> Any:
+    def own_rows(self, batch: Any, layers: Callable[[], Iterable[nn.Module]], *, training: bool) -> Any:
         """The batch without the rows that a loader has repeated. Raises on all ranks if it is no whole share."""
         if self.under_adapter:
             return batch

@@ -130,7 +130,8 @@ class Step:
         `loss_fn(microbatch)` returns a `Mean` or a `Sum`, or one of them and a dict of metrics. It may run extra
         times, for padding and retries. Gradients found on entry are discarded, and none are left behind.
         """
-        loss_fn, batch = as_in_caller(loss_fn), self._wrappers.own_rows(batch, training=True)
+        loss_fn = self._wrappers.repeats.watched(as_in_caller(loss_fn))
+        batch = self._wrappers.own_rows(batch, self._plan.layers, training=True)
         run = Run(loss_fn, batch, self._plan, self._state, self._propose)
         with self._one_step(run.topic):
             self._own_loop.start_driven_step()
@@ -242,7 +243,8 @@ class Step:
         >>> step.evaluate(lambda microbatch: {"rows": Sum(len(microbatch["x"]))}, batch)
         {'rows': 4.0}
         """
-        fn, batch = as_in_caller(fn), self._wrappers.own_rows(batch, training=False)
+        fn = self._wrappers.repeats.watched(as_in_caller(fn))
+        batch = self._wrappers.own_rows(batch, self._plan.layers, training=False)
         run = Run(fn, batch, self._plan, self._state, None)
         self._require_ready(run.topic)
         totals, metrics = self._until_it_fits(self._forward, fn, run)

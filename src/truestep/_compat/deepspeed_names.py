@@ -68,7 +68,8 @@ HOOK_STATE = _owner(
 # ZeRO 3
 
 COORDINATOR = _owner(
-    f"{_RUNTIME}.zero.partitioned_param_coordinator:PartitionedParameterCoordinator", names("patch", "fetch_sub_module")
+    f"{_RUNTIME}.zero.partitioned_param_coordinator:PartitionedParameterCoordinator",
+    names("patch", "fetch_sub_module _PartitionedParameterCoordinator__all_gather_params"),
 )
 HOOKED_MODULE = _owner(
     f"{_RUNTIME}.zero.parameter_offload",

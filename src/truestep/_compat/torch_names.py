@@ -30,7 +30,7 @@ DEBUG_BACKEND = _owner("torch._C._distributed_c10d:_ProcessGroupWrapper", names(
 DDP = _owner(
     "torch.nn.parallel.distributed:DistributedDataParallel",
     names("patch", "require_backward_grad_sync require_forward_param_sync"),
-    names("write", "_has_rebuilt_buckets _active_ddp_module"),
+    names("write", "_has_rebuilt_buckets _active_ddp_module _pre_forward"),
     names("create", "_static_graph_delay_allreduce_enqueued", "sometimes"),
 )
 REPLICATE = _owner("torch.distributed._composable.replicate:_ReplicateState", names("patch", "_no_sync"))
@@ -64,13 +64,15 @@ FSDP1_STATE = _owner(_FSDP1, names("patch", "_sync_gradients"))
 FSDP1_HANDLE = _owner(
     _HANDLE,
     names("patch", "_use_unsharded_views _use_unsharded_flat_param _writeback_orig_params _reset_is_grad_none"),
-    names("patch", "prepare_gradient_for_backward prepare_gradient_for_optim"),
+    names("patch", "prepare_gradient_for_backward prepare_gradient_for_optim unshard reshard"),
     names("write", "_training_state _needs_pre_backward_unshard _prefetched"),
     names("write", "_pre_forward_order_index _post_forward_index"),
 )
 FSDP1_FLAT = _owner(_FLAT, names("write", "_post_backward_called"), names("read", "_saved_grad_shard", "sometimes"))
 FSDP1_ORDER = _owner(
-    "torch.distributed.fsdp._exec_order_utils:_ExecOrderData", names("write", "_iter current_order_index")
+    "torch.distributed.fsdp._exec_order_utils:_ExecOrderData",
+    names("write", "_iter current_order_index"),
+    names("patch", "record_pre_forward"),
 )
 FSDP1_RUNTIME = _owner(
     _RUNTIME,
@@ -108,7 +110,7 @@ FSDP2_COMM_CONTEXT = _owner(
 FSDP2_GROUP = _owner(
     _GROUP,
     names("patch", "reduce_grads all_reduce_grads reshard_after_backward gradient_divide_factor"),
-    names("patch", "pre_forward post_forward post_backward"),
+    names("patch", "pre_forward post_forward post_backward unshard"),
     names("write", "_training_state _partial_reduce_output _all_gather_result _all_reduce_state"),
     names("write", "_post_reduce_event _reshard_after_forward_event"),
 )

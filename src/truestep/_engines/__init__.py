@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -20,18 +20,19 @@ from truestep._engines.deepspeed import refuse_kept_elsewhere, whole_shape
 from truestep._engines.fsdp1 import is_flattened
 from truestep._engines.pipeline import Pipeline
 from truestep._engines.pipeline.stage import Job
+from truestep._engines.unlisted import Unlisted
 from truestep._errors import LayoutError
 
 __all__ = [
     "Job",
     "Pipeline",
+    "Unlisted",
     "find_engines",
     "is_flattened",
     "is_wrapper",
     "optimizer_engines_in",
     "refuse_kept_elsewhere",
     "refuse_without_wrapper",
-    "reset_unlisted",
     "unwrapped_parameters",
     "whole_shape",
 ]
@@ -42,13 +43,14 @@ _WRAPPED = (FSDP_WRAPPED_MODULE, _CHECKPOINT_WRAPPED_MODULE, "_orig_mod")
 
 def find_engines(model: nn.Module) -> list[Engine]:
     """The wrappers in a module. Where two claim a parameter, the later one manages it."""
-    modules = list(model.modules())
+    paths = {module: path for path, module in model.named_modules()}
+    modules = list(paths)
     if dynamo := sys.modules.get("torch._dynamo"):
         torch_names.COMPILED_MODULE.require(*(each for each in modules if isinstance(each, dynamo.OptimizedModule)))
     if not c10d.is_running():
         return []
     engines = [engine for module in modules for engine in ddp.find(module)]
-    return engines + fsdp1.find(modules) + fsdp2.find(modules) + deepspeed.find(modules)
+    return engines + fsdp1.find(paths) + fsdp2.find(paths) + deepspeed.find(modules)
 
 
 def optimizer_engines_in(given: Iterable[object]) -> list[OptimizerEngine] | None:
@@ -74,11 +76,6 @@ def refuse_without_wrapper(name: str, param: torch.Tensor) -> None:
 def is_wrapper(module: nn.Module) -> bool:
     """Whether its attributes are an engine's, and not the model's."""
     return isinstance(module, DistributedDataParallel | FullyShardedDataParallel) or deepspeed.is_engine(module)
-
-
-def reset_unlisted(models: Sequence[nn.Module]) -> None:
-    """After a failed attempt, reset the wrappers outside `models` that can be found."""
-    fsdp2.reset_others(module for model in models for module in model.modules())
 
 
 def unwrapped_parameters(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Parameter]]:

@@ -221,7 +221,7 @@ class OptimizerEngine(Engine, ABC):
     Gradients go by the id of their parameter. One of which this rank holds no element is left out.
     """
 
-    # A limit on the norm that the user configured in the engine. A step does not apply it.
+    # A limit on the norm that the user configured in the engine. It is a step's, unless that has one of its own.
     configured_clip: float | None = None
     # This rank's among the engine's ranks.
     zero_sum_weight = 0
@@ -232,6 +232,10 @@ class OptimizerEngine(Engine, ABC):
                 f"A {self.name} engine scales and reduces in its own backward, so scale() and apply() cannot be used "
                 "with it. Call step(loss_fn, batch), or keep the engine's loop and use clip_grad_norm_(engine, limit)."
             )
+
+    @abstractmethod
+    def accumulation_steps(self) -> int:
+        """How many batches the user has configured the engine to make one step of."""
 
     @abstractmethod
     def trained(self) -> list[torch.Tensor]:

@@ -40,7 +40,7 @@ class Ddp(Engine):
     overwrites_buffers = True
 
     def __init__(self, ddp: Any, module: nn.Module, composable_state: Any = None) -> None:
-        self._ddp, self._module, self._composable_state = ddp, module, composable_state
+        self.ddp, self._module, self._composable_state = ddp, module, composable_state
         self._ranks = tuple(sorted(c10d.ranks_of(ddp.process_group)))
         self._shapes = [param.shape for param in ddp._module_parameters]
         self._ids = frozenset(map(id, ddp._module_parameters))
@@ -48,7 +48,7 @@ class Ddp(Engine):
 
     @functools.cached_property
     def _unsupported(self) -> list[str]:
-        ddp = self._ddp
+        ddp = self.ddp
         torch_names.DDP.require(ddp)
         for owner in (*torch_names.DDP_MARKS, *([torch_names.DDP_HOOKS] if ddp._comm_hooks else [])):
             owner.require()
@@ -73,13 +73,13 @@ class Ddp(Engine):
     @property
     def reduces_late(self) -> bool:  # type: ignore[override]
         # A hook may keep state, as PowerSGD does, and may communicate from other threads.
-        return bool(self._ddp._comm_hooks)
+        return bool(self.ddp._comm_hooks)
 
     def parameters(self) -> dict[int, Wrapping]:
-        groups = (self._ddp.process_group,)
+        groups = (self.ddp.process_group,)
         managed, ignored = Wrapping(self, self._ranks, groups), Wrapping(self, self._ranks, groups, ignored=True)
         return {id(param): ignored for param in self._module.parameters()} | {
-            id(param): managed for param in self._ddp._module_parameters
+            id(param): managed for param in self.ddp._module_parameters
         }
 
     def reductions(self, dtypes: Dtypes, *, driven: bool) -> list[tuple[Collection[int], Reduction]]:
@@ -88,7 +88,7 @@ class Ddp(Engine):
 
     def computes_in_fp16(self) -> bool:
         # torch's fp16_compress_hook, and what fp16_compress_wrapper returns.
-        return any("fp16" in getattr(hook, "__qualname__", "") for hook, _ in self._ddp._comm_hooks)
+        return any("fp16" in getattr(hook, "__qualname__", "") for hook, _ in self.ddp._comm_hooks)
 
     def _cannot_carry(self, dtypes: Dtypes) -> bool:
         return dtypes.wire is not None or not self._ids.isdisjoint(dtypes.grads)
@@ -107,22 +107,22 @@ class Ddp(Engine):
             )
 
     def set_dtypes(self, dtypes: Dtypes) -> None:
-        if [param.shape for param in self._ddp._module_parameters] != self._shapes:
+        if [param.shape for param in self.ddp._module_parameters] != self._shapes:
             raise ValueError(
                 "A parameter has changed its shape inside DDP. Wrap the model again, and build a new Step."
             )
 
     def prepare(self) -> None:
         # Due after a backward that the user ran. Left to the next forward, it would broadcast inside the attempt.
-        if self._ddp.reducer._rebuild_buckets():
-            assign(self._ddp, _has_rebuilt_buckets=True)
-        self._ddp.reducer._reset_state()  # A forward outside the step, with no backward, leaves it armed.
+        if self.ddp.reducer._rebuild_buckets():
+            assign(self.ddp, _has_rebuilt_buckets=True)
+        self.ddp.reducer._reset_state()  # A forward outside the step, with no backward, leaves it armed.
 
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
         self._unused = set()
         disarmed = patch(
-            self._ddp,
+            self.ddp,
             require_backward_grad_sync=False,
             require_forward_param_sync=True,
             _static_graph_delay_allreduce_enqueued=True,
@@ -131,26 +131,26 @@ class Ddp(Engine):
             if self._composable_state is not None:
                 stack.enter_context(patch(self._composable_state, _no_sync=True))
             # Once a step, and here, so that a rank whose loss_fn skips the model is not missed by the others.
-            if self._ddp.will_sync_module_buffers():
-                self._ddp._sync_buffers()
-            assign(self._ddp, require_forward_param_sync=False)
+            if self.ddp.will_sync_module_buffers():
+                self.ddp._sync_buffers()
+            assign(self.ddp, require_forward_param_sync=False)
             yield
 
     @contextlib.contextmanager
     def in_own_loop(self, dtypes: Dtypes) -> Iterator[None]:
         # A static graph's first backward reduces even when the reducer is not armed.
-        disarmed = patch(self._ddp, _static_graph_delay_allreduce_enqueued=True)
+        disarmed = patch(self.ddp, _static_graph_delay_allreduce_enqueued=True)
         with disarmed if self._cannot_carry(dtypes) else contextlib.nullcontext():
             yield
 
     def before_own_backward(self, dtypes: Dtypes) -> None:
         if self._cannot_carry(dtypes):
-            self._ddp.reducer._reset_state()  # The forward has armed it.
+            self.ddp.reducer._reset_state()  # The forward has armed it.
 
     def reduce_late(self) -> None:
         if not self.reduces_late:
             return
-        reducer = self._ddp.reducer
+        reducer = self.ddp.reducer
         running = []
         for bucket in reducer._get_zeros_like_grad_buckets():
             for param, view in zip(bucket.parameters(), bucket.gradients(), strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from truestep._comm import c10d, wire
+from truestep._comm import c10d, turns, wire
 from truestep._engines.base import Dtypes
 from truestep._layout.reused import Reused
 from truestep._torch import dtensor, grad_hooks
@@ -69,7 +69,7 @@ class Reducer:
                     self._buckets[index].take(param)
             waiting.discard(id(param))
             if not waiting or self._started - self._advanced > _LAG:
-                with self._lock:
+                with self._lock, turns.aside():
                     self._proceed(lambda index: not awaited[index], may_wait=may_wait)
 
         return grad_hooks.after_accumulating([param for param in self._params if param.requires_grad], arrived)

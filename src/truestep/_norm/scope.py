@@ -24,7 +24,7 @@ from truestep._errors import LayoutError
 from truestep._layout.copies import Copies
 from truestep._layout.layout import Layout, count_copies
 from truestep._layout.local_layout import LocalLayout
-from truestep._torch import dtensor
+from truestep._torch import dtensor, join
 
 Parameters: TypeAlias = "torch.Tensor | Iterable[torch.Tensor] | nn.Module | Iterable[nn.Module] | Pipeline"
 
@@ -44,6 +44,8 @@ class Scope:
     ) -> None:
         self.norm_type = 2.0
         self.layout = layout if isinstance(layout, Layout) else None
+        if not self.is_alone():
+            join.refuse_inside()
         # Those that keep the gradients themselves, or None. Looking for them must not use up an iterator.
         self.engines = optimizer_engines_in(parameters if isinstance(parameters, list | tuple) else [parameters])
         self.params: list[torch.Tensor] = []
@@ -65,7 +67,7 @@ class Scope:
             self.error = caught
 
     def is_alone(self) -> bool:
-        return (_world_size() if self.layout is None else self.layout._control.size) == 1
+        return (c10d.world_size() if self.layout is None else self.layout._control.size) == 1
 
     def advice(self) -> str:
         return "" if self.layout is None else self.layout._advice()
@@ -247,13 +249,9 @@ _cache_alone = LayoutCache()
 _world_caches: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Control, LayoutCache]] = weakref.WeakKeyDictionary()
 
 
-def _world_size() -> int:
-    return dist.get_world_size() if c10d.is_running() else 1
-
-
 def world_cache() -> tuple[Control, LayoutCache]:
     """With the world's control, since listing its ranks at every call would take time in proportion to their number."""
-    if _world_size() == 1:
+    if c10d.world_size() == 1:
         return control_of((0,)), _cache_alone
     if (world := c10d.world()) not in _world_caches:
         _world_caches[world] = control_of(c10d.world_ranks()), LayoutCache()

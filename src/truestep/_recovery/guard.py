@@ -12,10 +12,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from truestep._comm import c10d
+from truestep._comm import c10d, turns
 from truestep._comm.control import Control
 from truestep._errors import StepError, summary
-from truestep._recovery import intercept, memory, stand_ins
+from truestep._recovery import intercept, memory, signals, stand_ins
+from truestep._recovery.standoffs import Standoffs
 from truestep._recovery.watcher import Attempt, Watcher, forget
 
 T = TypeVar("T")
@@ -26,6 +27,10 @@ class Cause(NamedTuple):
     rank: int
     message: str
     out_of_memory: bool
+    # The rank found that another was about to run a different unit of a sharded model.
+    parted: bool = False
+    # A signal's handler raised there. That says nothing about the work, and must reach the caller.
+    interrupted: bool = False
 
 
 @dataclass
@@ -37,20 +42,27 @@ class Failure:
     causes: list[Cause]
     # Whether a rank made a collective with ranks outside the layout, which would not be repeated.
     reached_outside: bool = False
-    # Whether the ranks were about to run different units of a sharded model.
-    parted: bool = False
-    # Whether a signal's handler raised on some rank. That says nothing about the work, and must reach the caller.
-    interrupted: bool = False
 
     @property
     def out_of_memory(self) -> bool:
         return all(cause.out_of_memory for cause in self.causes)
 
     @property
+    def interrupted(self) -> bool:
+        return self.cause.interrupted
+
+    @property
+    def parted(self) -> bool:
+        return self.cause.parted
+
+    @property
     def cause(self) -> Cause:
-        return min(self.causes, key=lambda cause: cause.out_of_memory)
+        """The gravest: an interrupt, any other error, a parting, and last running out of memory."""
+        return min(self.causes, key=lambda cause: (cause.out_of_memory, cause.parted, not cause.interrupted))
 
     def exception(self, note: str = "") -> BaseException:
+        if self.parted:
+            return StepError(f"{self.cause.message} {note}".rstrip())
         if self.error is not None:
             if note and sys.version_info >= (3, 11):
                 self.error.add_note(note)
@@ -86,14 +98,16 @@ class Guard:
         # Where stand-ins are made. It need not be the current device, and on another one NCCL would connect anew.
         self.device = c10d.CPU
         self._watcher: Watcher | None = None
+        self._standoffs: Standoffs | None = None
         self.call_log = intercept.CallLog(self._ranks, self._routes)
         # A model on one rank of several needs no watcher, but its loss_fn may still communicate with the others.
         self._intercepting = len(c10d.world_ranks()) > 1
         if self._intercepting:
-            self._watcher = Watcher(control) if control.size > 1 else None
+            if control.size > 1:
+                self._watcher, self._standoffs = Watcher(control), Standoffs(control)
             intercept.install()
             # This also runs at exit, before the interpreter would kill the thread in the middle of a call.
-            self._stop = weakref.finalize(self, _stop, self._watcher)
+            self._stop = weakref.finalize(self, _stop, self._watcher, self._standoffs)
 
     def is_alive(self) -> bool:
         return self._watcher is None or self._watcher.is_alive()
@@ -107,17 +121,21 @@ class Guard:
         if not self._users and self._intercepting:
             self._stop()
 
-    def run(self, work: Callable[[], T], release: Callable[[], None]) -> Done[T] | Failure:
-        """One attempt. If it fails anywhere, `release` is called on every rank to drop what the work has built up."""
+    def run(self, work: Callable[[], T], release: Callable[[], None], *, undoable: bool = True) -> Done[T] | Failure:
+        """One attempt. If it fails anywhere, `release` is called on every rank to drop what the work has built up.
+
+        In work that is `undoable`, a signal's handler may run and raise.
+        """
         control, handling = self._control, sys.exc_info()[1]
         control.attempts += 1
         self.call_log = intercept.CallLog(self._ranks, self._routes)
         attempt = Attempt(control.attempts, self.call_log)
-        with self._watched(attempt):
+        with self._watched(attempt) as order:
             outcome: Done[T] | BaseException
             control.in_attempt = True
             try:
-                outcome = Done(work())
+                with signals.undoable(undoable):
+                    outcome = Done(work())
                 attempt.call_log.check()
             except BaseException as caught:
                 attempt.stopped_frozen, outcome = attempt.call_log.frozen, caught
@@ -125,17 +143,15 @@ class Guard:
                 control.in_attempt = False
                 attempt.stopped, attempt.call_log.thread = True, None
             if isinstance(outcome, Done) and not control.maximum(_VOTE, [False])[0]:
+                order.succeeded = True
                 return outcome
             voted = isinstance(outcome, Done)
             error = None if isinstance(outcome, Done) else outcome
-            out_of_memory = error is not None and memory.is_out_of_memory(error, ignoring=handling)
+            error, cause = (None, None) if error is None else self._judge(error, attempt, order, handling)
             held = stand_ins.hold_open_batches(attempt.call_log) if self._watcher is not None else []
-            # Once frozen, a rank may fail on the zeros of a stand-in. That says nothing about the step.
-            if attempt.stopped_frozen and not out_of_memory and isinstance(error, Exception):
-                error = None
             del outcome
             with _current(self.device):
-                failure = self._abandon(attempt, error, out_of_memory, release, voted=voted)
+                failure = self._abandon(attempt, error, cause, release, voted=voted)
                 del held
                 if failure.out_of_memory:
                     stand_ins.empty_cache()
@@ -143,34 +159,49 @@ class Guard:
 
     def once(self, work: Callable[[], T], release: Callable[[], None], note: str = "") -> T:
         """Run work that is never tried again. If it fails on any rank, all raise."""
-        outcome = self.run(work, release)
+        outcome = self.run(work, release, undoable=False)
         if isinstance(outcome, Failure):
             raise outcome.exception(note)
         return outcome.value
 
     @contextlib.contextmanager
-    def _watched(self, attempt: Attempt) -> Iterator[None]:
+    def _watched(self, attempt: Attempt) -> Iterator[turns.Turns]:
         with contextlib.ExitStack() as stack:
+            order = attempt.call_log.turns = stack.enter_context(turns.taken(self._control, attempt.call_log.check))
             if self._watcher is not None:
                 self._watcher.watch(attempt)
                 stack.callback(self._watcher.watch, None)
             if self._intercepting:  # The log outlasts the work, as a hook's callback may still try to make a call.
                 stack.enter_context(intercept.recording_in(attempt.call_log))
-            yield
+            yield order
+
+    def _judge(
+        self, error: BaseException, attempt: Attempt, order: turns.Turns, handling: BaseException | None
+    ) -> tuple[BaseException | None, Cause | None]:
+        """What this rank has to raise and to tell, unless it only stopped because another rank failed."""
+        rank = self._control.rank
+        if (interrupt := signals.interrupt_behind(error)) is not None:
+            return interrupt, Cause(rank, summary(interrupt), out_of_memory=False, interrupted=True)
+        if order.parting is not None:
+            return None, Cause(rank, order.parting, out_of_memory=False, parted=True)
+        out_of_memory = memory.is_out_of_memory(error, ignoring=handling)
+        # Once frozen, a rank may fail on the values of a stand-in. That says nothing about the step.
+        if attempt.stopped_frozen and not out_of_memory:
+            return None, None
+        return error, Cause(rank, summary(error), out_of_memory)
 
     def _abandon(
         self,
         attempt: Attempt,
         error: BaseException | None,
-        out_of_memory: bool,
+        cause: Cause | None,
         release: Callable[[], None],
         *,
         voted: bool,
     ) -> Failure:
         control = self._control
-        cause = None if error is None else Cause(control.rank, summary(error), out_of_memory)
         hopeless = error is not None and stand_ins.failed_inside_backend(error)
-        if error is not None and out_of_memory:
+        if error is not None and cause is not None and cause.out_of_memory:
             memory.let_go(error)
         if self._watcher is None:
             release()
@@ -179,8 +210,8 @@ class Guard:
         try:
             if hopeless:
                 raise RuntimeError(f"gloo's own thread ran out of memory ({cause and cause.message})")
-            if cause is not None:
-                self._raise_alarm(attempt, out_of_memory)
+            if cause is not None and control.fatal_reason is None:
+                self._raise_alarm(attempt, cause)
             release()
             memory.collect()
             self._catch_up(attempt)
@@ -198,14 +229,17 @@ class Guard:
         forget(attempt, control)
         return Failure(error, [Cause(*found) for found, _ in told if found], any(outside for _, outside in told))
 
-    def _raise_alarm(self, attempt: Attempt, out_of_memory: bool) -> None:
+    def _raise_alarm(self, attempt: Attempt, cause: Cause) -> None:
         assert self._watcher is not None
-        alarm = {"rank": self._control.rank, "calls": len(attempt.call_log.calls), "out_of_memory": out_of_memory}
+        # After any other error the ranks run on for a moment, so that each may raise it as its own.
+        at_once = cause.out_of_memory or cause.parted or cause.interrupted
+        alarm = {"rank": cause.rank, "calls": len(attempt.call_log.calls), "out_of_memory": at_once}
         self._control.store.compare_set(attempt.key("alarm"), "", json.dumps(alarm))
         self._watcher.nudge()
 
     def _catch_up(self, attempt: Attempt) -> None:
-        attempt.answered.wait()
+        if self._control.fatal_reason is None:
+            attempt.answered.wait()
         if self._control.fatal_reason is not None:
             raise StepError(self._control.fatal_reason)
         call_log = attempt.call_log
@@ -219,7 +253,7 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
-def _stop(watcher: Watcher | None) -> None:
-    if watcher is not None:
-        watcher.close()
+def _stop(*helpers: Watcher | Standoffs | None) -> None:
+    for helper in filter(None, helpers):
+        helper.close()
     intercept.uninstall()

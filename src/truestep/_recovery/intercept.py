@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from truestep._comm import c10d
 from truestep._comm.c10d import Ranks
+from truestep._comm.turns import Turns
 from truestep._compat import assign, torch_names
+from truestep._recovery import signals
 
 POINT_TO_POINT = ("send", "recv_")
 _GATHERS = ("_allgather_base_", "allgather_", "allgather_coalesced_", "allgather_into_tensor_coalesced_")
@@ -62,6 +65,7 @@ class CallLog:
         self.batch_openers: dict[str, tuple[int, torch.device]] = {}
         # The thread that runs the attempt's work, while it does.
         self.thread: int | None = threading.get_ident()
+        self.turns: Turns | None = None
         self._ranks = ranks
         self._routes = routes
         self._lock = threading.Lock()
@@ -95,15 +99,22 @@ class CallLog:
             members = (me, members[args["dst"]]) if op == "send" else (members[args["src"]], me)
             channel, inside = f"{channel}/{members[0]}>{members[1]}#{args['tag']}", self._ranks.issuperset(members)
         call = Call(channel, name, op, args, group in distributed_c10d._world.pg_coalesce_state)
-        with self._lock:
-            if self.frozen and "coalesced" in op:
+        try:
+            if signals.current is not None:
+                signals.current.before_collective()
+            if self.turns is not None and op not in POINT_TO_POINT:
+                self.turns.before_call(name, channel, members, op)
+            with self._lock:
+                self.check()
+                if not inside:
+                    self.reached_outside = True
+                    return None
+                self.members[channel], self.groups[name] = members, group
+                self.calls.append(call)
+        except BaseException:
+            if "coalesced" in op:
                 self.unfinished.append(group)
-            self.check()
-            if not inside:
-                self.reached_outside = True
-                return None
-            self.members[channel], self.groups[name] = members, group
-            self.calls.append(call)
+            raise
         return call
 
     def retract(self, call: Call) -> None:
@@ -133,6 +144,9 @@ _library: torch.library.Library | None = None
 _users = 0
 _call_log: CallLog | None = None
 _start_batch = dist.ProcessGroup._start_coalescing
+# By group: how many collectives the main thread has made outside attempts. And the group of the last one.
+made_outside: Counter[str] = Counter()
+last_outside = ""
 
 
 def require_names() -> None:
@@ -185,6 +199,8 @@ def _kernel(op: str) -> Callable[..., Any]:
 
     def kernel(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         keys, call_log = keys & below, _call_log
+        if call_log is None and op not in POINT_TO_POINT and not keys.has(torch._C.DispatchKey.Meta):
+            _count_outside(args[at_group])
         if call_log is None or keys.has(torch._C.DispatchKey.Meta) or not call_log.covers_this_thread():
             return overload.redispatch(keys, *args)
         described = {
@@ -202,7 +218,7 @@ def _kernel(op: str) -> Callable[..., Any]:
             return overload.redispatch(keys, *args)
         try:
             result = overload.redispatch(keys, *args)
-        except BaseException:
+        except Exception:  # An interrupt comes from no backend, and so only once the call has been made.
             call_log.retract(call)
             raise
         if op not in POINT_TO_POINT:
@@ -214,6 +230,13 @@ def _kernel(op: str) -> Callable[..., Any]:
         return result
 
     return kernel
+
+
+def _count_outside(group: Any) -> None:
+    global last_outside
+    if threading.current_thread() is threading.main_thread():
+        last_outside = dist.ProcessGroup.unbox(group).group_name
+        made_outside[last_outside] += 1
 
 
 def _describe(value: Any) -> Any:

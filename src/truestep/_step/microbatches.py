@@ -94,7 +94,7 @@ def _driving_engines(plan: StepPlan, long: bool) -> Iterator[None]:
         # An autocast around the whole loop would keep casts of old weights, or ones made without a graph.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
-        for engine in plan.engines:
+        for engine in (*plan.engines, plan.unlisted):
             stack.enter_context(engine.attempt(plan.trained.dtypes if torch.is_grad_enabled() else Dtypes()))
             if long and plan.wide_sums_fit:
                 engine.widen_sums()

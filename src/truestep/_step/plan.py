@@ -12,7 +12,7 @@ from torch import nn
 
 from truestep import _kernels
 from truestep._comm.checksums import own_zero_sum_weight, zero_sum_weight
-from truestep._engines import Pipeline, is_wrapper, reset_unlisted
+from truestep._engines import Pipeline, Unlisted, is_wrapper
 from truestep._engines.base import Dtypes, optimizer_engines
 from truestep._layout.layout import Layout
 from truestep._layout.sync import Mode, Sync, wrapper_reductions
@@ -45,6 +45,7 @@ class StepPlan:
         self.layout, self.updater, self.options = layout, updater, options
         self.pipeline = model if isinstance(model, Pipeline) else None
         self.engines = layout._local.engines
+        self.unlisted = Unlisted(layout._modules, self.engines)
         self.params = [each.param for each in layout._local.local_params]
         self._in_units = {id(each.param) for each in layout._local.local_params if each.is_in_unit}
         # Whether any rank has fp16 or a loss scale, so that the size of the summed loss matters.
@@ -215,7 +216,7 @@ class StepPlan:
 
     def prepare_engines(self) -> None:
         """On all ranks, before each attempt."""
-        for engine in self.engines:
+        for engine in (*self.engines, self.unlisted):
             engine.prepare()
         if self.pipeline is not None:
             self.pipeline._prepare([self.layout._copies.device])
@@ -276,9 +277,8 @@ class StepPlan:
         self.reset_engines()
 
     def reset_engines(self) -> None:
-        for engine in self.engines:
+        for engine in (*self.engines, self.unlisted):
             engine.reset()
-        reset_unlisted(self.layout._modules)
         self.forget_shapes()
 
     def close(self) -> None:

@@ -25,6 +25,7 @@ from truestep._optimizers.updater import Updater
 from truestep._optimizers.wrappers import Wrappers
 from truestep._precision import divisor
 from truestep._recovery import intercept, watch
+from truestep._recovery.calls import on_all_ranks
 from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
 from truestep._step import agreement, microbatches, options, probe, update
@@ -38,6 +39,8 @@ from truestep._torch import aliases
 from truestep._torch.dynamo import as_in_caller, eager
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
+
+_on_all_ranks = on_all_ranks(lambda step: step.layout._control)
 
 
 class Step:
@@ -124,6 +127,7 @@ class Step:
         self._evaluation_metrics: list[Metric] = []
 
     @eager
+    @_on_all_ranks
     def __call__(self, loss_fn: Callable[..., object], batch: Any) -> Report:
         """Take one step on this data rank's share of the batch.
 
@@ -233,6 +237,7 @@ class Step:
         return report
 
     @eager
+    @_on_all_ranks
     def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
 
@@ -277,6 +282,7 @@ class Step:
         return divisor.scaled(loss, self._own_loop.multiplier)
 
     @eager
+    @_on_all_ranks
     def apply(self, count: torch.Tensor | float | None = None) -> Report:
         """Finish a step whose backwards the caller ran: reduce, check, clip, step, and clear the gradients.
 

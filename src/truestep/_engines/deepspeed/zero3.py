@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from truestep._comm import c10d
-from truestep._comm.checksums import Order
+from truestep._comm import c10d, turns
 from truestep._compat import assign, patch, wrap
-from truestep._engines.base import Dtypes, Usage
+from truestep._engines.base import Dtypes
 from truestep._engines.deepspeed.masters import FlatMaster, slot_in
 from truestep._engines.deepspeed.partitions import Partitioned
 from truestep._engines.deepspeed.zero0 import nothing
@@ -26,7 +26,6 @@ class Zero3(Partitioned):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._gatherer = getattr(self._wrapper, "parameter_offload", self._wrapper)
-        self._order = Order()
         # The gathers that a failed attempt left running. They write to their buffers until the ranks have caught up.
         self._abandoned: list[object] = []
 
@@ -62,27 +61,47 @@ class Zero3(Partitioned):
 
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
-        self._order, coordinator = Order(), self._gatherer.get_param_coordinator()
-        with super().attempt(dtypes), wrap(coordinator, fetch_sub_module=self._fetch), contextlib.ExitStack() as stack:
+        watched = wrap(
+            self._gatherer.get_param_coordinator(),
+            fetch_sub_module=self._fetch,
+            _PartitionedParameterCoordinator__all_gather_params=self._gather,
+        )
+        with super().attempt(dtypes), watched, contextlib.ExitStack() as stack:
+            self._note = stack.enter_context(turns.among(self._ranks, [self._group]))
             if self.has_optimizer:
                 # If loss_fn calls it, the next gradients would replace the earlier microbatches'.
                 stack.enter_context(patch(self._wrapper, zero_grad=nothing))
                 stack.enter_context(wrap(self._wrapper, reduce_ready_partitions_and_remove_grads=self._send))
             yield
 
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        """Of the modules and parameters, by id."""
+        root = self._engine.module
+        return {
+            id(each): turns.unit_name(path, each) for path, each in [*root.named_modules(), *root.named_parameters()]
+        }
+
+    def _name(self, part: Any) -> str:
+        """A module may also register another engine's parameter as one that it needs."""
+        return self._names.get(id(part)) or f"number {part.ds_id}"
+
     def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
         if module._parameters or getattr(module, "_z3_leaf", False):
-            self._order.note(f"module {module.ds_id}", self.zero_sum_weight)
+            self._note(f"the {'forward' if forward else 'backward'} of {self._name(module)}")
         fetch(module, forward=forward)
+
+    def _gather(self, gather: Callable[..., None], params: Iterable[Any], *args: Any) -> None:
+        # What is fetched ahead goes by each rank's own trace.
+        if missing := sorted(self._name(param) for param in params if param.ds_status.name == "NOT_AVAILABLE"):
+            self._note(f"the weights {', '.join(missing)}")
+        gather(params, *args)
 
     def _send(self, send: Callable[..., None], param: Any) -> None:
         if param.grad is not None:
             self._reached.add(id(param))
-            self._order.note(f"gradient {param.ds_id}", self.zero_sum_weight)
+            self._note(f"the gradient of {self._name(param)}")
         send(param)
-
-    def usage(self) -> Usage:
-        return super().usage()._replace(order_checksum=self._order.checksum)
 
     def _step_and_publish(self) -> None:
         with patch(

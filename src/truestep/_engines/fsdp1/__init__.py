@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingSt
 from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.utils import _free_storage
 
-from truestep._comm import c10d
-from truestep._comm.checksums import Order
+from truestep._comm import c10d, turns
 from truestep._compat import assign, patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Engine, Piece, Reduction, Usage, Wrapping
 from truestep._engines.fsdp1.flat import FlatTensor
@@ -24,8 +23,8 @@ from truestep._engines.fsdp1.unit import Unit
 from truestep._torch.optimizers import Span
 
 
-def find(modules: Iterable[nn.Module]) -> list[Engine]:
-    states = [module for module in modules if isinstance(module, FullyShardedDataParallel)]
+def find(paths: Mapping[nn.Module, str]) -> list[Engine]:
+    states = {module: path for module, path in paths.items() if isinstance(module, FullyShardedDataParallel)}
     return [Fsdp1(states)] if states else []
 
 
@@ -43,7 +42,8 @@ class Fsdp1(Engine):
     name = "FSDP1"
     communicates_in_backward = gathers_weights = True
 
-    def __init__(self, states: list[Any]) -> None:
+    def __init__(self, paths: Mapping[Any, str]) -> None:
+        states = list(paths)
         torch_names.FSDP1_MODULE.require(*states)
         torch_names.FSDP1_GROUPS.require()
         torch_names.FSDP1_BUFFERS.require()
@@ -51,19 +51,20 @@ class Fsdp1(Engine):
         self._units: list[Unit] = []
         self._reached: set[int] = set()
         self._reached_merged: set[tuple[int, int]] = set()
-        self._order = Order()
         by_groups: dict[object, Wrapping] = {}
         for state in (state for state in states if state._handle is not None):
             key = id(state.process_group), id(getattr(state, "_inter_node_pg", None)), state.sharding_strategy
             if key not in by_groups:
                 by_groups[key] = self._wrapping(state)
-            self._units.append(Unit(state, by_groups[key]))
+            self._units.append(Unit(state, paths[state], by_groups[key]))
+        self._wrappings = list(by_groups.values())
+        self._by_handle = {unit.handle: unit for unit in self._units}
         self._unit_of = {id(param): unit for unit in self._units for param in unit.params}
         self._originals = frozenset(key for key, unit in self._unit_of.items() if unit.handle._use_orig_params)
         self._fixes = list(map(LostGradientFixes, self._units))
         self._names_checked = False
         # Before the attempt: each record of the units' order, with its count of backwards and its length.
-        self._records: list[tuple[Any, int, int]] = []
+        self.records: list[tuple[Any, int, int]] = []
 
     @functools.cached_property
     def _flats(self) -> list[FlatTensor]:
@@ -133,20 +134,25 @@ class Fsdp1(Engine):
     def prepare(self) -> None:
         # From the first forward on, all states under one root share its record.
         records = dict.fromkeys(state._exec_order_data for state in self._states)
-        self._records = [(record, record._iter, len(record.handles_pre_forward_order)) for record in records]
+        self.records = [(record, record._iter, len(record.handles_pre_forward_order)) for record in records]
 
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
-        self._reached, self._reached_merged, self._order = set(), set(), Order()
+        self._reached, self._reached_merged = set(), set()
         with self.in_own_loop(dtypes), contextlib.ExitStack() as stack:
             for state in self._states:
                 stack.enter_context(patch(state, _sync_gradients=True))
-            for index, unit in enumerate(self._units):
-                turn = functools.partial(self._order.note, index, unit.zero_sum_weight)
-                views = functools.partial(self._use_views, unit, turn)
-                backward = functools.partial(self._start_backward, turn)
+            for record, *_ in self.records:
+                stack.enter_context(wrap(record, record_pre_forward=self._start_forward))
+            notes = {
+                each: [stack.enter_context(turns.among(r, each.groups)) for r in (each.ranks, each.column)]
+                for each in self._wrappings
+            }
+            for unit in self._units:
+                unit.note, unit.note_to_replicas = notes[unit.wrapping]
+                views = functools.partial(self._use_views, unit)
                 stack.enter_context(
-                    wrap(unit.handle, _use_unsharded_views=views, prepare_gradient_for_backward=backward)
+                    wrap(unit.handle, _use_unsharded_views=views, unshard=unit.gather, reshard=unit.let_go)
                 )
             yield
 
@@ -158,14 +164,13 @@ class Fsdp1(Engine):
                 stack.enter_context(fixes.watched(reduced_by_fsdp=unit.plan(dtypes) is None))
             yield
 
-    def _start_backward(self, take_turn: Callable[[], None], prepare: Callable[[], None]) -> None:
-        # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
-        take_turn()
-        prepare()
+    def _start_forward(self, record: Callable[..., None], handle: Any, *args: Any) -> None:
+        # FSDP1 compares the order of its first forward by collectives, and raises an error that nobody can act on.
+        if (unit := self._by_handle.get(handle)) is not None:
+            unit.note(f"the forward of {unit.name}")
+        record(handle, *args)
 
-    def _use_views(
-        self, unit: Unit, take_turn: Callable[[], None], use_views: Callable[..., None], as_params: bool
-    ) -> None:
+    def _use_views(self, unit: Unit, use_views: Callable[..., None], as_params: bool) -> None:
         use_views(as_params=as_params)
         # Also in the backward, for which a reentrant checkpoint is given new views.
         for index, info in enumerate(() if unit.handle._use_orig_params or as_params else unit.flat._param_infos):
@@ -174,7 +179,6 @@ class Fsdp1(Engine):
         if unit.handle._training_state != HandleTrainingState.FORWARD:
             return
         unit.require_lazy_names()
-        take_turn()
         # FSDP1 gives an unused parameter zeros, on which an optimizer would still apply decay and momentum.
         for param, view in zip(unit.params, unit.flat._tensors, strict=True) if unit.handle._use_orig_params else ():
             if view.requires_grad:
@@ -210,7 +214,7 @@ class Fsdp1(Engine):
             for index, info in enumerate(unit.flat._shard_param_infos)
             if (id(unit), index) not in self._reached_merged
         }
-        return Usage(self._originals - reached, reached, self._order.checksum, idle)
+        return Usage(self._originals - reached, reached, idle=idle)
 
     def clear_gradients(self) -> None:
         for unit, fixes in zip(self._units, self._fixes, strict=True):
@@ -227,7 +231,7 @@ class Fsdp1(Engine):
 
     def reset(self) -> None:
         # FSDP1 prefetches in the order of its first forward, of which the ranks may have recorded different parts.
-        for record, backwards, length in self._records:
+        for record, backwards, length in self.records:
             for handle in record.handles_pre_forward_order[length:]:
                 assign(handle, _pre_forward_order_index=None)
             del record.handles_pre_forward_order[length:]

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.algorithms._comm_hooks import LOW_PRECISION_HOOKS
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE, HandleTrainingState
 
-from truestep._comm import wire
-from truestep._comm.checksums import own_zero_sum_weight
+from truestep._comm import turns, wire
 from truestep._compat import patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Piece, Reduction, Wrapping
 from truestep._engines.fsdp1 import wide_views
@@ -33,12 +33,16 @@ class Plan(NamedTuple):
 class Unit:
     """The parameters that FSDP1 keeps in one flat tensor."""
 
-    def __init__(self, state: Any, wrapping: Wrapping) -> None:
+    # They tell the attempt under way what the unit is about to do: with its other shards, and with its copies.
+    note: turns.Note
+    note_to_replicas: turns.Note
+
+    def __init__(self, state: Any, path: str, wrapping: Wrapping) -> None:
+        self.name = turns.unit_name(path.replace(f"{FSDP_WRAPPED_MODULE}.", ""), state.module)
         self.state, self.handle, self.wrapping = state, state._handle, wrapping
         self.flat = self.handle.flat_param
         self.params: list[torch.Tensor] = list(self.flat._params) if self.handle._use_orig_params else [self.flat]
         self.positions = {id(param): index for index, param in enumerate(self.params)}
-        self.zero_sum_weight = own_zero_sum_weight(wrapping.ranks)
         self._lazy_names_checked = False
         # The dtypes last asked about, and what they ask of this unit.
         self._asked: tuple[Dtypes, torch.dtype | None] | None = None
@@ -47,6 +51,17 @@ class Unit:
         if not self._lazy_names_checked:
             torch_names.FSDP1_BUFFERS.require_lazy(self.flat)
             self._lazy_names_checked = True
+
+    def gather(self, unshard: Callable[[], None]) -> None:
+        self.note(f"the weights of {self.name}")
+        unshard()
+
+    def let_go(self, reshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """After its backward, a unit is resharded and then reduced."""
+        if self.handle._training_state == HandleTrainingState.BACKWARD_POST and self.flat.grad is not None:
+            for note in (self.note, self.note_to_replicas):
+                note(f"the gradients of {self.name}")
+        reshard(*args, **kwargs)
 
     def plan(self, dtypes: Dtypes) -> Plan | None:
         """None where FSDP1's own dtypes serve. Those are read each time, as its first forward may change them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from torch.distributed._composable_state import _get_module_state, _module_state_mapping
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from truestep._comm.checksums import Order
+from truestep._comm import turns
+from truestep._comm.c10d import Ranks
 from truestep._compat import assign, patch, torch_names, wrap
 from truestep._engines.base import Dtypes, Engine, Reduction, Usage, Wrapping
 from truestep._engines.fsdp2.reset import reset_group, reset_state
@@ -20,17 +21,17 @@ from truestep._engines.fsdp2.unit import Unit
 from truestep._torch import dtensor
 
 
-def find(modules: Sequence[nn.Module]) -> list[Engine]:
-    """`modules` are those of one model, its root first."""
-    states = _states(modules)
-    return [Fsdp2(states, modules[0])] if states else []
+def find(paths: Mapping[nn.Module, str]) -> list[Engine]:
+    """`paths` has the modules of one model, its root first."""
+    states = _states(paths)
+    return [Fsdp2(states, paths)] if states else []
 
 
 def reset_others(known: Iterable[nn.Module]) -> None:
     """Reset FSDP modules that the step was not told of. One that loss_fn ran may hold a stand-in's zeros as weights."""
     listed = {id(state) for state in _states(known)}
     states = [state for state in _states(list(_module_state_mapping)) if id(state) not in listed]
-    others = Fsdp2(states)
+    others = Fsdp2(states, {})
     others.require_names()
     for unit in others._units:
         if unit.group._post_forward_indices:  # Its forward has ended, and no backward has.
@@ -59,14 +60,13 @@ class Fsdp2(Engine):
     name = "FSDP2"
     communicates_in_backward = gathers_weights = True
 
-    def __init__(self, states: list[Any], root: nn.Module | None = None) -> None:
+    def __init__(self, states: list[Any], paths: Mapping[nn.Module, str]) -> None:
         torch_names.FSDP2_GROUPS.require(*states)
-        self._states, self._root = states, root
+        self._states, self._root = states, next(iter(paths), None)
         groups = [group for state in states for group in _param_groups(state)]
         torch_names.FSDP2_MESH.require(*groups)
-        self._units = [Unit(group, index) for index, group in enumerate(groups)]
+        self._units = [Unit(group, paths.get(group.modules[0], "")) for group in groups]
         self._unit_of = {id(param.sharded_param): unit for unit in self._units for param in unit.group.fsdp_params}
-        self._order = Order()
         self._names_checked = False
         # The units whose forward is under way, with their gathered weights and the versions of those.
         self._in_forward: dict[Unit, list[tuple[torch.Tensor, int]]] = {}
@@ -112,12 +112,24 @@ class Fsdp2(Engine):
         for unit in self._units:
             unit.reshard()
 
+    @functools.cached_property
+    def _by_ranks(self) -> list[tuple[Ranks, list[Unit], set[Any]]]:
+        """The units of each set of ranks, and the process groups that they send over."""
+        shared: dict[Ranks, list[Unit]] = {}
+        for unit in self._units:
+            shared.setdefault(unit.ranks, []).append(unit)
+        return [(ranks, units, {g for unit in units for g in unit.process_groups()}) for ranks, units in shared.items()]
+
     @contextlib.contextmanager
     def attempt(self, dtypes: Dtypes) -> Iterator[None]:
-        self._order, self._differentiated, self._in_forward = Order(), False, {}
+        self._differentiated, self._in_forward = False, {}
         with contextlib.ExitStack() as stack:
             for context in {id(state._state_ctx): state._state_ctx for state in self._states}.values():
                 stack.enter_context(patch(context, is_last_backward=True))
+            for ranks, units, groups in self._by_ranks:
+                note = stack.enter_context(turns.among(ranks, groups))
+                for unit in units:
+                    unit.note = note
             for unit in self._units:
                 unit.owes_reduction, unit.widens, unit.used, unit.filled = False, False, set(), set()
                 settings = patch(
@@ -129,7 +141,7 @@ class Fsdp2(Engine):
                 )
                 stack.enter_context(settings)
                 before, after = functools.partial(self._pre_forward, unit), functools.partial(self._post_forward, unit)
-                stack.enter_context(wrap(unit.group, pre_forward=before, post_forward=after))
+                stack.enter_context(wrap(unit.group, pre_forward=before, post_forward=after, unshard=unit.gather))
                 stack.enter_context(unit.keeping(dtypes, functools.partial(self._reduce, unit)))
             try:
                 yield
@@ -142,7 +154,7 @@ class Fsdp2(Engine):
                 ) from error
 
     def _pre_forward(self, unit: Unit, pre_forward: Callable[..., Any], *args: Any) -> Any:
-        self._order.note(unit.index, unit.zero_sum_weight)
+        unit.note(f"the forward of {unit.name}")
         self._in_forward.pop(unit, None)
         inputs = pre_forward(*args)
         unit.require_lazy_names()
@@ -172,7 +184,7 @@ class Fsdp2(Engine):
         self._differentiated |= unit.has_run() and torch.is_grad_enabled()
         # Ranks that ran the same forwards may still run different backwards, as with one head for each task.
         if unit.group.reduce_grads and (unit.owes_reduction or unit.has_run()):
-            self._order.note(unit.index, unit.zero_sum_weight)
+            unit.note(f"the gradients of {unit.name}")
         unit.reduce_alike(reduce)
 
     def holds_unreduced(self) -> bool:
@@ -218,7 +230,7 @@ class Fsdp2(Engine):
 
     def usage(self) -> Usage:
         unused = {param for unit in self._units for param in unit.filled - unit.used}
-        return Usage(unused, order_checksum=self._order.checksum)
+        return Usage(unused)
 
     def clear_gradients(self) -> None:
         for unit in self._units:

@@ -11,8 +11,7 @@ import torch
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, TrainingState
 
-from truestep._comm import c10d, wire
-from truestep._comm.checksums import own_zero_sum_weight
+from truestep._comm import c10d, turns, wire
 from truestep._compat import assign, patch, torch_names
 from truestep._engines.base import Dtypes, Reduction
 from truestep._torch import dtensor
@@ -32,10 +31,12 @@ class _NarrowReduceScatter(DefaultReduceScatter):
 class Unit:
     """The parameters that FSDP gathers and reduces together."""
 
-    def __init__(self, group: Any, index: int) -> None:
-        self.group, self.index = group, index
+    # Tells the attempt under way what the unit is about to do.
+    note: turns.Note
+
+    def __init__(self, group: Any, path: str) -> None:
+        self.group, self.name = group, turns.unit_name(path, group.modules[0])
         self.ranks = tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist()))
-        self.zero_sum_weight = own_zero_sum_weight(self.ranks)
         self.ids = frozenset(id(param.sharded_param) for param in group.fsdp_params)
         self.owes_reduction = self.widens = False
         self.used: set[int] = set()
@@ -62,6 +63,15 @@ class Unit:
             if self._dtype_names_checked:
                 torch_names.FSDP2_GROUP_DTYPES.require_lazy(self.group)
             self._lazy_names_checked = True
+
+    def process_groups(self) -> list[Any]:
+        infos = filter(None, (self.group.mesh_info, self.group.post_forward_mesh_info))
+        return [group for info in infos for group in info.mesh.get_all_groups()]
+
+    def gather(self, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self.group.is_unsharded and self.group._all_gather_result is None:
+            self.note(f"the weights of {self.name}")
+        unshard(*args, **kwargs)
 
     def trainable(self) -> list[Any]:
         return [param for param in self.group.fsdp_params if param.sharded_param.requires_grad]

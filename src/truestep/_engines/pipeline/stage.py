@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from truestep._comm import c10d
+from truestep._comm import c10d, turns
 from truestep._engines.base import Engine
 from truestep._engines.pipeline import split_backward
 from truestep._torch import dtensor
@@ -89,6 +89,8 @@ class Stage:
         args, kwargs = job.inputs[index] if self.is_first else (self._inputs[index], {})
         with job.around_forward(self.submod, index) as note:
             note(output := self.submod(*args, **kwargs))
+        # Next comes a wait for another stage, whose ranks wait in turn for all of this one's.
+        turns.meet("the end of a stage's forward")
         if not job.training:
             self._inputs.pop(index, None)
         if self.is_last:
@@ -134,6 +136,7 @@ class Stage:
             elif outputs:
                 inputs = _differentiable(self._inputs.get(index, []))
                 self._second_halves[index] = split_backward.to_inputs(outputs, grads, inputs)
+        turns.meet("the end of a stage's backward")
 
     @without_autocast()
     def backward_weight_one_chunk(self, index: int, **_: object) -> None:
@@ -142,6 +145,7 @@ class Stage:
                 for engine in self.job.engines:
                     stack.enter_context(engine.resuming_backward(self.submod))
                 self._second_halves.pop(index)()
+        turns.meet("the end of a stage's backward")
 
     def get_local_bwd_output(self, index: int) -> list[torch.Tensor | None]:
         inputs = _differentiable(self._inputs.pop(index, []))

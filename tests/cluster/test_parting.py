@@ -1,0 +1,201 @@
+"""Ranks that run different units of a sharded model raise together, and can go on."""
+
+import copy
+import itertools
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from harness.device import DEVICE
+from harness.layouts import mesh_of
+from harness.oracle import Oracle, sgd, whole_weights
+from harness.ranks import run
+from truestep import Mean, Pipeline, Step, StepError
+from truestep._comm.turns import History, Turns
+from truestep._recovery import lookout
+from truestep._recovery.guard import Failure, Guard
+
+
+class Tower(nn.Sequential):
+    def __init__(self, width):
+        super().__init__(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 4))
+
+
+class Model(nn.Module):
+    """A row's first value says whether it has an image, and its second which head it trains."""
+
+    def __init__(self, width=9):
+        super().__init__()
+        torch.manual_seed(0)
+        self.vision, self.text, self.heads = Tower(width), Tower(5), nn.ModuleList([Tower(5), Tower(width)])
+        self.scale = nn.Parameter(torch.ones(4))
+        self.to(DEVICE, torch.float64)
+
+    def forward(self, rows):
+        seen = self.vision(rows) * rows[:, :1] if rows[:, 0].any() else 0
+        hidden = self.text(rows + seen) * self.scale
+        return [head(hidden) for head in self.heads][int(rows[0, 1])]
+
+
+def loss_of(model, rows):
+    return model(rows).square().sum(), len(rows)
+
+
+def fsdp2(model, **mesh):
+    for tower in [module for module in model.modules() if isinstance(module, Tower)]:
+        fully_shard(tower, mesh=mesh_of(**mesh))
+    return fully_shard(model, mesh=mesh_of(**mesh)), lambda: whole_weights(model)
+
+
+def fsdp1(model, **options):
+    if dist.get_world_size() == 4:
+        groups = mesh_of(a=2, b=2).get_group("b"), mesh_of(a=2, b=2).get_group("a")
+        options |= {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "process_group": groups}
+    model = FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([Tower]), device_id=DEVICE, **options)
+
+    def weights():
+        with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+            return whole_weights(model)
+
+    return model, weights
+
+
+def zero3(model):
+    from deepspeed_cases import initialize, model_weights
+
+    engine = initialize(model.float(), 3)
+    return engine, lambda: model_weights(engine)
+
+
+WRAPPERS = {
+    "fsdp2": lambda model: fsdp2(model, a=2),
+    "fsdp1": fsdp1,
+    "fsdp1 ahead": lambda model: fsdp1(model, use_orig_params=True, forward_prefetch=True),
+    "hsdp": lambda model: fsdp2(model, a=2, b=2),
+    "zero3": zero3,
+}
+
+
+def rows_of(images, head=0):
+    rows = torch.rand(len(images), 4, dtype=torch.float64, generator=torch.Generator().manual_seed(len(images)))
+    rows[:, 0], rows[:, 1] = torch.tensor(images), head
+    return rows.to(DEVICE)
+
+
+def parting(wrapper, width):
+    model, weights = WRAPPERS[wrapper](Model(width))
+    is_zero = wrapper == "zero3"
+    oracle, tolerance = Oracle(Model(width), loss=loss_of), 1e-4 if is_zero else 1e-9
+    step = Step(model, None if is_zero else sgd(model.parameters()), microbatch=1, clip=0)
+    # Under HSDP a whole replica, whose own shards agree.
+    is_odd, world = dist.get_rank() >= dist.get_world_size() // 2, dist.get_world_size()
+
+    def take(rows):
+        return step(lambda rows: Mean(*loss_of(model, rows)), rows.float() if is_zero else rows)
+
+    def follow(rows):
+        oracle.follow(take(rows), rows.repeat(world, 1), tolerance)
+
+    failures, run_guarded = [], Guard.run
+
+    def noting(*args, **kwargs):
+        failures.append(outcome := run_guarded(*args, **kwargs))
+        return outcome
+
+    with mock.patch.object(lookout, "_TICK", 0.02), mock.patch.object(Guard, "run", noting):
+        for _ in ("before any order is known", "after"):
+            for unit, rows in (("vision", rows_of([1, not is_odd])), (r"heads\.", rows_of([1], head=is_odd))):
+                with pytest.raises(StepError, match=f"different FSDP units.*'{unit}"):
+                    take(rows)
+                assert isinstance(failures[-1], Failure)
+                assert (failures[-1].parted, failures[-1].out_of_memory) == (True, False)
+                follow(rows_of([1, 1]))
+    # All ranks may change their order together.
+    for images in ([0, 1], [1], [0, 0, 1]) if wrapper != "fsdp1 ahead" else ():
+        follow(rows_of(images))
+    for _ in range(2):
+        follow(rows_of([1, 1]))
+    with mock.patch.object(Turns, "_ask", side_effect=AssertionError("A step like the last one asked the others.")):
+        follow(rows_of([1, 1]))
+    oracle.assert_same_change(weights(), 10 * tolerance)
+
+
+@pytest.mark.parametrize(("wrapper", "width"), [("fsdp2", 9), ("fsdp2", 5), ("fsdp1", 9), ("fsdp1 ahead", 5)])
+def test_the_unit_is_named_whatever_its_size(wrapper, width):
+    run(2, parting, wrapper, width, reuse=True)
+
+
+def pipelined():
+    """The unit is the last thing in its stage, after which a rank waits for the next stage."""
+
+    class First(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.text, self.vision = Tower(5), Tower(9)
+
+        def forward(self, rows):
+            return self.vision(self.text(rows)) if rows[0, 0] else self.text(rows)
+
+    mesh = mesh_of(a=2, b=2)
+    stage = (Model() if mesh["a"].get_local_rank() else First()).to(DEVICE, torch.float64)
+    stage = stage.text if isinstance(stage, Model) else stage
+    for module in [*(each for each in stage.children() if isinstance(each, Tower)), stage]:
+        fully_shard(module, mesh=mesh["b"])
+    step = Step(Pipeline([stage], group=mesh["a"], inputs=lambda rows: rows), sgd(stage.parameters()), microbatch=1)
+
+    def take(images):
+        return step(lambda output, rows: Mean(output.square().sum(), len(rows)), rows_of(images))
+
+    assert take([1, 1]).applied
+    with pytest.raises(StepError, match="'vision'"):
+        take([1, mesh["b"].get_local_rank()])
+    assert take([1, 1]).applied
+
+
+@pytest.mark.parametrize("wrapper", ["hsdp", pytest.param("fsdp1", marks=pytest.mark.slow)])
+def test_replicas_that_differ(wrapper):
+    run(4, parting, wrapper, 9, reuse=True)
+
+
+def test_in_a_pipeline():
+    run(4, pipelined, reuse=True)
+
+
+@pytest.mark.slow
+def test_zero_3(monkeypatch, request):
+    monkeypatch.syspath_prepend(request.path.parents[1] / "deepspeed_engine")
+    run(2, parting, "zero3", 9, frameworks=True)
+
+
+def surprises(history, turns, *, keep=True):
+    count = 0
+    for turn in turns:
+        count += history.predicted() != turn
+        history.add(turn)
+    history.start(keep=keep)
+    return count
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_history_learns_any_order_and_forgets_a_failed_attempt(seed):
+    generator, history = random.Random(seed), History()
+    for _ in range(5):
+        turns, other = ([(generator.choice("abcd"),) for _ in range(40)] for _ in range(2))
+        before = copy.deepcopy(vars(history))
+        surprises(history, other, keep=False)
+        assert vars(history) == before
+        surprises(history, turns)
+        assert surprises(history, turns) == 0
+
+
+def test_another_number_of_microbatches_is_one_surprise():
+    history, microbatch = History(), [(name,) for name in "abcdef"]
+    for counts in itertools.repeat((3, 5, 2), 3):
+        found = [surprises(history, [*microbatch * count, ("end",)]) for count in counts]
+    assert max(found) <= 2

@@ -1,0 +1,282 @@
+"""A signal ends a call alike on all ranks, with the weights whole and the groups usable."""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import socket
+import tempfile
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from interrupting import RAISED, AtLine, Loop, Preempted, handlers, outcome_of
+
+from harness import layouts
+from harness.ranks import run
+from truestep import StepError
+from truestep._recovery import absence, calls, lookout, signals
+
+
+@contextlib.contextmanager
+def impatient():
+    with (
+        mock.patch.object(signals, "PATIENCE", 0.05),
+        mock.patch.object(absence, "_STALLED", 0.05),
+        mock.patch.object(calls, "_SKEW", 0.01),
+        mock.patch.object(lookout, "_TICK", 0.05),
+    ):
+        yield
+
+
+def moments(call, prepare, count):
+    """Lines spread over a call, with more near its two ends. The same on all ranks."""
+    for _ in range(3):  # The first steps make further checks.
+        prepared = prepare()
+        with AtLine() as counted:
+            call(prepared)
+    dist.all_reduce(lines := torch.tensor(counted.count), dist.ReduceOp.MIN)
+    lines = int(lines)
+    ends = range(0, 150, 600 // count)
+    return [*(1 + at for at in ends), *range(150, lines, lines // count + 1), *(lines - at for at in ends)]
+
+
+def sweep(name, call, count):
+    """A loop of two calls, with a signal in the first, and a handler that makes a collective."""
+    loop, rank, world = Loop(layouts.LAYOUTS[name][1]), dist.get_rank(), dist.get_world_size()
+    prepare, call = {
+        "step": (dict, lambda _: loop.take()),
+        "evaluate": (dict, lambda _: loop.evaluate()),
+        "apply": (loop.backward, loop.step.apply),
+    }[call]
+    with handlers(), impatient():
+        for index, line in enumerate(moments(call, prepare, count)):
+            number, ranks = list(RAISED)[index // 3 % 2], [[0], [world - 1], range(world)][index % 3]
+            prepared, tracer = prepare(), AtLine(line if rank in ranks else None, number)
+
+            def two_calls(prepared=prepared, tracer=tracer):
+                with tracer:
+                    call(prepared)
+                loop.evaluate()
+
+            error = outcome_of(two_calls)
+            dist.all_reduce(fired := torch.tensor(int(tracer.fired)))
+            expected = RAISED[number] if tracer.fired else StepError if fired else type(None)
+            assert type(error) is expected, (line, ranks, error)
+            # A signal that comes before the call has begun leaves the gradients where they were.
+            loop.setup.modules[0].zero_grad()
+            loop.assert_whole()
+    loop.take()
+    assert loop.assert_whole() == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "count"), [("ddp", "step", 8), ("fsdp", "step", 6), ("ddp", "evaluate", 4), ("ddp", "apply", 4)]
+)
+def test_at_any_moment(name, call, count):
+    run(2, sweep, name, call, count, reuse=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp1 original", "tp", "1f1b", "hsdp"])
+def test_at_many_moments(name):
+    run(layouts.LAYOUTS[name][0], sweep, name, "step", 40, timeout=600)
+
+
+def sleeping_after(number, loop, ranks):
+    due = [True] * (dist.get_rank() in ranks)
+
+    def loss_fn(microbatch):
+        result = loop.setup.loss_fn(microbatch)
+        if due and due.pop():
+            signal.raise_signal(number)
+            time.sleep(100)
+        return result
+
+    return loss_fn
+
+
+def in_a_long_step():
+    loop = Loop(layouts.fsdp)
+    with handlers(), impatient():
+        for number, kind in RAISED.items():
+            with pytest.raises(kind if dist.get_rank() else StepError) as raised:
+                loop.take(sleeping_after(number, loop, [1]))
+            assert dist.get_rank() or f"rank 1: {kind.__name__}" in str(raised.value)
+            assert loop.assert_whole() == 0
+            loop.take()
+            assert loop.assert_whole() == 1
+
+
+def test_a_long_step_is_undone():
+    run(2, in_a_long_step, reuse=True, timeout=60)
+
+
+def handlers_that_return():
+    loop, seen = Loop(layouts.fsdp), []
+
+    def signalling(ranks):
+        def loss_fn(microbatch):
+            if dist.get_rank() in ranks:
+                signal.raise_signal(signal.SIGTERM)
+            return loop.setup.loss_fn(microbatch)
+
+        return loss_fn
+
+    with handlers(SIGTERM=lambda *_: seen.append("flag")):
+        assert loop.take(signalling([1])).retries == 0
+    assert (seen, loop.assert_whole()) == (["flag"] * dist.get_rank(), 1)
+
+    # One that saves a checkpoint itself finds the weights whole, also when the step is too long to wait for.
+    seen.clear()
+    with handlers(SIGTERM=lambda *_: seen.append(loop.assert_whole())):
+        with mock.patch.object(signals, "PATIENCE", 100):
+            loop.take(signalling([0, 1]))
+        with impatient():
+            assert loop.take(sleeping_after(signal.SIGTERM, loop, [0, 1])).applied
+    assert (seen, loop.assert_whole()) == ([1, 0], 1)
+
+    seen.clear()
+    with handlers(SIGTERM=lambda *_: seen.append(loop.evaluate())), impatient():
+        assert loop.take(sleeping_after(signal.SIGTERM, loop, [0, 1])).applied
+    assert (len(seen), loop.assert_whole()) == (1, 1)
+
+
+def test_a_handler_that_returns_leaves_the_step_alone():
+    run(2, handlers_that_return, reuse=True, timeout=60)
+
+
+def between_two_steps():
+    loop = Loop(layouts.ddp)
+    loop.take()
+
+    def loader_then_step(ranks):
+        if dist.get_rank() == 0:
+            time.sleep(0.1)
+            signal.raise_signal(signal.SIGINT)
+        elif 1 in ranks:
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        loop.take()
+
+    with handlers(), impatient():
+        for ranks in ([0], [0, 1]):
+            error = outcome_of(functools.partial(loader_then_step, ranks), then=dist.barrier)
+            assert isinstance(error, KeyboardInterrupt if dist.get_rank() in ranks else StepError)
+            assert dist.get_rank() in ranks or "Rank 0 left its loop" in str(error)
+            assert loop.assert_whole() == 1
+            loop.take()
+
+
+def test_a_rank_interrupted_between_steps_releases_those_in_the_next():
+    run(2, between_two_steps, reuse=True, timeout=60)
+
+
+def a_moment_later():
+    """A signal to all ranks reaches one when the call has all but failed. It still raises its own exception."""
+    loop = Loop(layouts.ddp)
+    with handlers():
+        if dist.get_rank() == 0:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with mock.patch.object(calls, "_SKEW", 30), pytest.raises(KeyboardInterrupt):
+            loop.take(sleeping_after(signal.SIGINT, loop, [1]))
+    assert loop.assert_whole() == 0
+
+
+def test_a_signal_that_reaches_one_rank_later():
+    run(2, a_moment_later, reuse=True, timeout=60)
+
+
+def slow_but_healthy():
+    """Ranks that wait long for each other, in a step and in their own collectives, are left to wait."""
+    loop = Loop(layouts.fsdp)
+    with impatient():
+        for slow in (0, 1):
+            for call in (loop.take, dist.barrier):
+                time.sleep(0.4 * (dist.get_rank() == slow))
+                call()
+    assert loop.assert_whole() == 2
+
+
+def test_slow_ranks_are_not_called_off():
+    run(2, slow_but_healthy, reuse=True)
+
+
+def twice(where):
+    loop = Loop(layouts.fsdp)
+    loop.take()
+    store = dist.distributed_c10d._get_default_store().clone()
+
+    def stuck(microbatch):
+        store.wait(["left"])
+        return loop.setup.loss_fn(microbatch)
+
+    if dist.get_rank():
+        if where == "exchange":
+            store.wait(["left"])
+        with pytest.raises(StepError, match="Rank 0 was interrupted"):
+            loop.take(stuck)
+        return
+    for delay in (0.5, 0.7):
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with handlers(), pytest.raises(KeyboardInterrupt):
+        loop.take()
+    store.set("left", "")
+
+
+@pytest.mark.parametrize("where", ["exchange", "collective"])
+def test_a_second_ctrl_c_gets_out_while_the_other_rank_is_stuck(where):
+    run(2, twice, where, timeout=60)
+
+
+def others_use_of_signals():
+    loop, (reader, writer) = Loop(layouts.ddp), socket.socketpair()
+    writer.setblocking(False)
+    reader.settimeout(30)
+
+    def loss_fn(microbatch):
+        with pytest.raises(Preempted):  # A time limit on a part of the loss.
+            signal.setitimer(signal.ITIMER_REAL, 0.01), time.sleep(100)
+        signal.raise_signal(signal.SIGUSR2)
+        signal.signal(signal.SIGHUP, print)
+        return loop.setup.loss_fn(microbatch)
+
+    nothing = functools.partial(max, key=id)
+    with handlers(SIGALRM=signal.default_int_handler, SIGUSR2=nothing), tempfile.TemporaryFile() as dump:
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGTERM))
+        signal.signal(signal.SIGHUP, nothing)
+        faulthandler.register(signal.SIGUSR2, dump, chain=True)
+        signal.set_wakeup_fd(writer.fileno())
+        loop.take(loss_fn)
+        assert {reader.recv(1)[0], reader.recv(1)[0]} == {signal.SIGALRM, signal.SIGUSR2}
+        assert signal.set_wakeup_fd(-1) == writer.fileno()
+        assert signal.signal(signal.SIGHUP, signal.SIG_DFL) is print
+        signal.raise_signal(signal.SIGUSR2)
+        faulthandler.unregister(signal.SIGUSR2)
+        dump.seek(0)
+        assert dump.read().count(b"in others_use_of_signals") == 2
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+    thread = threading.Thread(target=loop.take)
+    thread.start()
+    thread.join()
+    assert loop.assert_whole() == 2
+
+
+def test_alarms_faulthandler_asyncio_and_threads_work_as_before():
+    run(2, others_use_of_signals, reuse=True, timeout=60)
+
+
+def test_one_process_finishes_the_update():
+    loop = Loop(layouts.alone)
+    (optimizer,) = loop.step._wrappers.optimizers
+
+    def in_the_middle(*_):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(0.1)
+
+    with handlers(), optimizer.register_step_post_hook(in_the_middle), pytest.raises(KeyboardInterrupt):
+        loop.take()
+    assert loop.assert_whole() == 1

@@ -128,7 +128,7 @@ def present(control: Control) -> Iterator[None]:
     presence = _presences.get(control)
     try:
         with _door:
-            _inside = True
+            _inside, control.heard = True, 0
         if presence is not None:
             presence._opening = presence.control.exchanges, time.monotonic()
         yield

@@ -40,13 +40,15 @@ def on_all_ranks(control_of: Callable[[Any], Control]) -> Callable[[Callable[P, 
 
 def _holding_signals(work: Callable[[], T], control: Control) -> T:
     hold = signals.Hold(functools.partial(_tell, control), break_connections)
-    control.heard = Control.note = 0
     try:
         hold.start()
         with lookout.listening(hold) if control.size > 1 else contextlib.nullcontext():
             return _alike(work, control, hold)
     finally:
-        hold.stop()
+        try:
+            hold.stop()
+        finally:
+            Control.note = 0
         if hold.forced is not None:  # In place of the errors of the connections that it broke.
             raise hold.forced from None
 
@@ -83,7 +85,7 @@ def _run_handlers(control: Control, hold: signals.Hold) -> None:
     """All ranks have heard that one of them holds a signal. If a handler raises, they all do."""
     error = None
     while True:
-        control.heard = Control.note = 0
+        Control.note = 0
         try:
             hold.deliver()
         except BaseException as caught:
@@ -101,7 +103,6 @@ def _run_handlers(control: Control, hold: signals.Hold) -> None:
             _await_own_signal(hold)
             if not hold.pending:
                 raise error or absence.called_off(control) from None
-    control.heard = 0
     if error is not None:
         raise error
     for rank, text in zip(control.ranks, told, strict=True):

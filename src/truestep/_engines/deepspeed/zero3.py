@@ -26,6 +26,7 @@ class Zero3(Partitioned):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._gatherer = getattr(self._wrapper, "parameter_offload", self._wrapper)
+        self._fetching = "the step"
         # The gathers that a failed attempt left running. They write to their buffers until the ranks have caught up.
         self._abandoned: list[object] = []
 
@@ -87,14 +88,15 @@ class Zero3(Partitioned):
         return self._names.get(id(part)) or f"number {part.ds_id}"
 
     def _fetch(self, fetch: Callable[..., None], module: Any, forward: bool) -> None:
+        self._fetching = f"the {'forward' if forward else 'backward'} of {self._name(module)}"
         if module._parameters or getattr(module, "_z3_leaf", False):
-            self._note(f"the {'forward' if forward else 'backward'} of {self._name(module)}")
+            self._note(self._fetching)
         fetch(module, forward=forward)
 
     def _gather(self, gather: Callable[..., None], params: Iterable[Any], *args: Any) -> None:
         # What is fetched ahead goes by each rank's own trace.
         if missing := sorted(self._name(param) for param in params if param.ds_status.name == "NOT_AVAILABLE"):
-            self._note(f"the weights {', '.join(missing)}")
+            self._note(f"the weights {', '.join(missing)} in {self._fetching}")
         gather(params, *args)
 
     def _send(self, send: Callable[..., None], param: Any) -> None:

@@ -1,7 +1,6 @@
 """Ranks that run different units of a sharded model raise together, and can go on."""
 
 import copy
-import itertools
 import random
 from unittest import mock
 
@@ -119,10 +118,11 @@ def parting(wrapper, width):
     # All ranks may change their order together.
     for images in ([0, 1], [1], [0, 0, 1]) if wrapper != "fsdp1 ahead" else ():
         follow(rows_of(images))
-    for _ in range(2):
-        follow(rows_of([1, 1]))
-    with mock.patch.object(Turns, "_ask", side_effect=AssertionError("A step like the last one asked the others.")):
-        follow(rows_of([1, 1]))
+    for count in (3, 3, 1):
+        follow(rows_of([1] * count))
+    with mock.patch.object(Turns, "_ask", side_effect=AssertionError("A step like an earlier one asked the others.")):
+        for count in (4, 1, 2):
+            follow(rows_of([1] * count))
     oracle.assert_same_change(weights(), 10 * tolerance)
 
 
@@ -192,10 +192,3 @@ def test_a_history_learns_any_order_and_forgets_a_failed_attempt(seed):
         assert vars(history) == before
         surprises(history, turns)
         assert surprises(history, turns) == 0
-
-
-def test_another_number_of_microbatches_is_one_surprise():
-    history, microbatch = History(), [(name,) for name in "abcdef"]
-    for counts in itertools.repeat((3, 5, 2), 3):
-        found = [surprises(history, [*microbatch * count, ("end",)]) for count in counts]
-    assert max(found) <= 2

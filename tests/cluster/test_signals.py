@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import functools
 import os
+import random
 import signal
 import socket
 import tempfile
@@ -85,6 +86,33 @@ def test_at_any_moment(name, call, count):
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp1 original", "tp", "1f1b", "hsdp"])
 def test_at_many_moments(name):
     run(layouts.LAYOUTS[name][0], sweep, name, "step", 40, timeout=600)
+
+
+def at_random(name, count):
+    """As a terminal or a scheduler does it: a timer on every rank, and a loop that also loads its data."""
+    loop, shared, own = Loop(layouts.LAYOUTS[name][1]), random.Random(0), random.Random(dist.get_rank())
+    loop.take()
+
+    def train(timer):
+        timer.start()
+        while True:
+            time.sleep(own.uniform(0, 0.02))
+            loop.take()
+
+    with handlers(), impatient(), mock.patch.object(calls, "_SKEW", 30):
+        for _ in range(count):
+            number, delay = shared.choice(list(RAISED)), shared.uniform(0.01, 0.15) + own.uniform(0, 0.005)
+            timer = threading.Timer(delay, os.kill, [os.getpid(), number])
+            assert type(outcome_of(functools.partial(train, timer), then=dist.barrier)) is RAISED[number]
+            loop.assert_whole()
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("ddp", 6), *(pytest.param(name, 40, marks=pytest.mark.slow) for name in ("ddp", "fsdp", "1f1b", "hsdp"))],
+)
+def test_at_random_moments_on_all_ranks(name, count):
+    run(layouts.LAYOUTS[name][0], at_random, name, count, reuse=True, timeout=300)
 
 
 def sleeping_after(number, loop, ranks):

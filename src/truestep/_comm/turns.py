@@ -14,9 +14,10 @@ import json
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 
 from truestep._comm.c10d import Ranks
@@ -36,7 +37,7 @@ class History:
     """Predicts a turn from those before it. Ranks that have added the same turns predict the same."""
 
     def __init__(self) -> None:
-        # By the last two turns, what first followed them. By a hash of all turns of the attempt, the exceptions.
+        # By the last two turns, what first followed them. By a hash of all turns of the phase, the exceptions.
         self._usual: dict[tuple[Turn, Turn], Turn] = {}
         self._exceptions: dict[int, Turn] = {}
         self._undo: list[tuple[dict[Any, Turn], object, Turn | None]] = []
@@ -53,6 +54,10 @@ class History:
             self._usual, self._exceptions = {}, {}
         self._undo, self._all = [], 0
         self._last: tuple[Turn, Turn] = (), ()
+
+    def enter(self, phase: Hashable) -> None:
+        """Start a part of the attempt that is expected to go as the last one of that name did."""
+        self._all = hash(phase)
 
     def predicted(self) -> Turn | None:
         return self._exceptions.get(self._all) or self._usual.get(self._last)
@@ -101,6 +106,7 @@ class Turns:
         self._parties: list[_Party] = []
         self._own_keys: list[str] = []
         self._aside = self.succeeded = False
+        self._announcer: object = None
         # What this rank found, if the ranks have parted.
         self.parting: str | None = None
 
@@ -123,6 +129,13 @@ class Turns:
     def meet(self, where: str) -> None:
         for party in self._parties:
             self.take(party, where)
+
+    def announce(self, announcer: object, what: Hashable) -> None:
+        if self._announcer is None or self._announcer is announcer:  # Each engine of a Step says the same.
+            self.meet("its next microbatch")
+            for party in self._parties:
+                party.history.enter((what, self._announcer is None, torch.is_grad_enabled()))
+            self._announcer = announcer
 
     def take(self, party: _Party, what: str) -> None:
         if not party.running:
@@ -243,6 +256,12 @@ def meet(where: str) -> None:
     """A turn without a collective, for a rank that may next wait in a way that is no turn."""
     if current is not None:
         current.meet(where)
+
+
+def announce(announcer: object, what: Hashable) -> None:
+    """Before a microbatch or a schedule, with what all ranks know of it. Another number of them is then no surprise."""
+    if current is not None:
+        current.announce(announcer, what)
 
 
 @contextlib.contextmanager

@@ -75,6 +75,10 @@ class Zero3(Partitioned):
                 stack.enter_context(wrap(self._wrapper, reduce_ready_partitions_and_remove_grads=self._send))
             yield
 
+    def before_microbatch(self, *, last: bool) -> None:
+        super().before_microbatch(last=last)
+        turns.announce(self, last)
+
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         """Of the modules and parameters, by id."""

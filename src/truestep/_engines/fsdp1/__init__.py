@@ -164,6 +164,9 @@ class Fsdp1(Engine):
                 stack.enter_context(fixes.watched(reduced_by_fsdp=unit.plan(dtypes) is None))
             yield
 
+    def before_microbatch(self, *, last: bool) -> None:
+        turns.announce(self, last)
+
     def _start_forward(self, record: Callable[..., None], handle: Any, *args: Any) -> None:
         # FSDP1 compares the order of its first forward by collectives, and raises an error that nobody can act on.
         if (unit := self._by_handle.get(handle)) is not None:

@@ -198,6 +198,7 @@ class Fsdp2(Engine):
             yield
 
     def before_microbatch(self, *, last: bool) -> None:
+        turns.announce(self, last)
         for unit in self._units:
             assign(unit.group, all_reduce_grads=last)
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves
 
-from truestep._comm import c10d
+from truestep._comm import c10d, turns
 from truestep._comm.c10d import Group
 from truestep._compat import assign, torch_names
 from truestep._engines.pipeline.stage import Job, Stage
@@ -135,6 +135,7 @@ class Pipeline:
 
     def _run(self, job: Job) -> None:
         count = len(job.inputs)
+        turns.announce(self, f"a schedule of {count}")
         # Taken out, so that a schedule that an exception interrupts is not used again.
         schedule = self._schedules.pop(count, None) or self._runnable(count)
         try:

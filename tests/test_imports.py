@@ -11,12 +11,17 @@ LAYERS = [
     *("__main__", "integrations", "_check", "__init__"),
     *(
         f"_step.{name}"
-        for name in ("step", "update", "own_loop", "probe", "run", "microbatches", "passes", "totals", "transport")
+        for name in ("step", "update", "own_loop", "cut_check", "trial", "evidence", "probe", "rehearsal")
+    ),
+    *(
+        f"_step.{name}"
+        for name in ("run", "remedies", "spilling", "cut", "microbatches", "passes", "totals", "transport")
     ),
     *(
         f"_step.{name}"
         for name in ("results", "agreement", "state", "saved_masters", "plan", "observed", "options", "__init__")
     ),
+    *("_step.verdicts", "_step.clock"),
     *("_optimizers", "_frameworks"),
     *("policies", "_report", "_norm", "_precision", "_layout", "_recovery", "_batch", "_engines"),
     *("_torch", "_comm", "_compat", "_kernels", "_errors", "_reducers"),

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from truestep._norm.stats import GradStats
 
+_OWN = ("spilled", "seconds", "waited", "peak_memory")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The outcome of one step, in plain Python numbers. All but `microbatch` and a local `Cat` are equal on every rank.
+    """The outcome of one step, in plain Python numbers.
+
+    `microbatch`, a local `Cat` and the last four are this rank's own. All others are equal on every rank.
 
     Attributes:
         loss: The objective over the whole batch; NaN if nothing was counted, None where it is unknown.
@@ -24,6 +28,10 @@ class Report:
         retries: How often the batch was started again after memory ran out.
         metrics: What `loss_fn` returned beside the loss, combined over the whole batch.
         stats: Per-parameter statistics, on the steps that `stats_every` selects.
+        spilled: The bytes of saved tensors that were moved out of the way; 0 in a healthy step.
+        seconds: The time from the call to its return. An accelerator may still be stepping the optimizer then.
+        waited: How much of that went to waiting for collectives. The slowest rank has the least.
+        peak_memory: The most bytes of tensors on the accelerator since torch's peak was reset; None on the CPU.
 
     >>> report = Step(model, optimizer)(loss_fn, batch)
     >>> report.applied, report.count
@@ -41,10 +49,16 @@ class Report:
     retries: int
     metrics: dict[str, Any]
     stats: GradStats | None
+    spilled: int = 0
+    seconds: float = field(default=0.0, compare=False)
+    waited: float = field(default=0.0, compare=False)
+    peak_memory: int | None = field(default=None, compare=False)
 
     def as_dict(self) -> dict[str, float]:
         """The numbers, flat, for any logger. Metrics keep their names; what is None, text or a `Cat` is left out."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        # These are likely names of metrics too, and the metric's figure stays where a dashboard expects it.
+        own = {f"step/{name}" if name in _OWN and name in self.metrics else name: value for name, value in own.items()}
         flat = {name: value for name, value in own.items() if isinstance(value, int | float)}
         flat["applied"] = int(self.applied)
         if self.stats is not None:

@@ -20,6 +20,7 @@ class Trial:
     def __init__(self, lay_out, net=lambda: Net(tied=True).double(), tolerance=1e-9, optimizer=sgd, **options):
         self.oracle, self.setup, self.tolerance = Oracle(net(), optimizer, clip=CLIP), lay_out(net()), tolerance
         self.optimizer = optimizer(self.setup.parameters())
+        options = {"check_cuts": False, "spill": False} | options  # A strike counts passes, and a trial adds some.
         self.step = Step(self.setup.model, self.optimizer, layout=self.setup.layout(), clip=CLIP, **options)
         self.steps = 0
 

@@ -1,5 +1,6 @@
 """Wherever memory runs out, the step that follows is the one-process step, and nothing of the failure remains."""
 
+import dataclasses
 import functools
 import gc
 import random
@@ -231,8 +232,9 @@ def assert_same_as_a_clean_step(lay_out, block=Block, phases=PHASES):
         for index, phase in enumerate(phases):
             trial.start_at(2 if failing else 1)
             with Strike(trial.part("blocks.2"), phase, [index % 2] * failing):
-                reports.append(trial.take(rows=2).as_dict())
-            assert reports[-1].pop("retries") == failing
+                report = trial.take(rows=2)
+            assert report.retries == failing
+            reports.append(dataclasses.replace(report, retries=0))
         tensors = trial.setup.weights() | dict(trial.setup.modules[0].named_buffers())
         ends.append((tensors, [reports, torch.rand(()).item(), random.random(), np.random.rand()]))
     torch.testing.assert_close(ends[0][0], ends[1][0], rtol=0, atol=0)

@@ -73,15 +73,13 @@ def in_the_optimizer_or_the_users_split():
     assert_goes_on(trial)
 
     def split(batch, size):
-        return [{name: tensor[at : at + size] for name, tensor in batch.items()} for at in range(0, rows(batch), size)]
-
-    def rows(batch):
-        if errors and len(batch["tokens"]) == 1:
-            raise errors.pop()
-        return len(batch["tokens"])
+        for at in range(0, len(batch["tokens"]), size):
+            if errors and at:
+                raise errors.pop()
+            yield {name: tensor[at : at + size] for name, tensor in batch.items()}
 
     errors = [ValueError("bad piece")] * rank
-    trial = Trial(layouts.ddp, microbatch=2, split=split, rows=rows)
+    trial = Trial(layouts.ddp, microbatch=2, split=split)
     with raises(1, ValueError, "bad piece"):
         trial.take()
     assert_goes_on(trial)
@@ -126,7 +124,8 @@ def logging_once():
     with Strike(trial.part("head"), "backward", [1]):
         sizes = [trial.follow(rows=8, size=None).microbatch for _ in range(3)]
     assert sizes == [4, 4, 4]
-    message = "Out of memory on rank 1 at 8 rows while taking a step: microbatches now hold at most 4."
+    message = "Out of memory on rank 1 at 8 rows while taking a step: microbatches now hold at most 4. "
+    message += f"It failed in the backward, with OutOfMemoryError: {out_of_memory()}"
     assert records == [("WARNING", message)] * (dist.get_rank() == 0)
     resumed = Trial(layouts.ddp)
     resumed.step.load_state_dict(trial.step.state_dict())

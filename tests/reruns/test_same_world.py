@@ -152,7 +152,7 @@ def test_a_hook_that_ran_once_runs_again_when_its_work_is_undone():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_module_has_its_buffers_put_back():
     net = torch.jit.script(normalised())
-    step = Step(net, sgd(net.parameters()))
+    step = Step(net, sgd(net.parameters()), check_cuts=False)
     assert step(failing(lambda x: Mean(net(x).square().sum(), len(x)), [1]), torch.randn(8, 3)).retries == 1
     step.scale(net(torch.full((8, 3), float("nan"))).sum()).backward()
     assert not step.apply(8).applied

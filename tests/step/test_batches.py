@@ -79,7 +79,7 @@ def test_taking_a_field_out_leaves_the_batch_whole():
         ),
         (Rollout(torch.ones(3), [1.0], 0.7), r"batch.rewards has 1 rows"),
         ({"x": torch.ones(3), "ids": {1, 2, 3}}, r"batch\['ids'\] is a set"),
-        (["a", "b"], "no field with rows"),
+        ({"name": "a"}, "no field with rows"),
     ],
 )
 def test_a_field_that_cannot_be_cut_is_named(batch, message):

@@ -125,6 +125,7 @@ def test_the_report():
     assert report.as_dict() == {
         **{"loss": 0, "count": 3, "grad_norm": 2, "clipped_norm": 2, "applied": 1, "loss_scale": 1, "microbatch": 2},
         **{"retries": 0, "mean": 2, "max": 6, "min": -1, "metrics/loss": 2, "rare": 6},
+        **{"spilled": 0, "seconds": report.seconds, "waited": 0},
     }
     assert {type(value) for value in report.as_dict().values()} <= {int, float}
     assert "rare" not in step(loss_fn, torch.ones(1)).metrics

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from truestep._batch import tree
+
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -37,7 +39,7 @@ def _describe(value: Any, path: str, blobs: list[bytes]) -> Any:
     def of(part: Any, step: str = "") -> Any:
         return _describe(part, path + step, blobs)
 
-    kind, numpy = type(value), sys.modules.get("numpy")
+    kind, numpy = type(value), tree.numpy_if_imported()
     if value is None or kind in (bool, int, float, str) or (numpy is not None and kind is numpy.str_):
         return value
     if kind is bytes:

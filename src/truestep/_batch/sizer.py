@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from truestep._batch.cutter import ceil_div
 
@@ -13,6 +14,8 @@ _BISECT_EVERY = 4
 # spike, the steps left to 200 are enough to double and bisect back to the limit.
 _FIRST_PATIENCE = 90
 _LAST_PATIENCE = 160
+# Rows whose sizes lie within a quarter of a doubling share one search.
+_CLASSES_PER_DOUBLING = 4
 
 
 @dataclass(frozen=True)
@@ -90,3 +93,76 @@ class Sizer:
             size, wait = larger, self.patience
         if self.calm >= wait:
             self.size, self.calm = size, 0
+
+
+def class_of(row_size: int) -> int:
+    return math.ceil(_CLASSES_PER_DOUBLING * math.log2(max(row_size, 1)))
+
+
+@dataclass
+class Sizes:
+    """A search for each class of row size, so that a batch of long rows does not slow those of short ones."""
+
+    latest: Sizer = field(default_factory=Sizer)
+    # None until a batch has been seen, which then takes the latest search for its own.
+    latest_class: int | None = None
+    others: dict[int, Sizer] = field(default_factory=dict)
+
+    @property
+    def smallest(self) -> float:
+        """No class is given a lower limit than this, which is infinite until memory has run out."""
+        return min((sizer.size for sizer in (self.latest, *self.others.values()) if sizer.size), default=math.inf)
+
+    def of(self, row_class: int) -> Sizer:
+        if self.latest_class is None or self.latest_class == row_class:
+            return self.latest
+        return self.others.get(row_class) or _guess(row_class, self.others | {self.latest_class: self.latest})
+
+    def select(self, row_class: int) -> None:
+        """Make that class's search the latest."""
+        sizer = self.of(row_class)
+        if self.latest_class is not None and self.latest_class != row_class:
+            self.others[self.latest_class] = self.latest
+            self.others.pop(row_class, None)
+        self.latest, self.latest_class = sizer, row_class
+
+    def succeeded(self, tried: int, ladder: Ladder, *, memory_tight: bool) -> None:
+        if 0 < self.latest.fails <= tried and not memory_tight:  # Memory has come back, also for other rows.
+            for sizer in self.others.values():
+                sizer.calm = max(sizer.calm, sizer.patience)
+        self.latest.succeeded(tried, ladder, memory_tight=memory_tight)
+
+    def start_again(self, *, failed: int) -> None:
+        """For when rows are counted in another way."""
+        self.latest, self.latest_class, self.others = Sizer(), None, {}
+        self.latest.failed(failed)
+
+
+def _guess(row_class: int, known: dict[int, Sizer]) -> Sizer:
+    """Generous, as too large a size costs one attempt, and too small a one costs every step."""
+    shorter = max((each for each in known if each < row_class), default=None)
+    longer = min((each for each in known if each > row_class), default=None)
+    if shorter is not None and known[shorter].fails:
+        return replace(known[shorter], fits=0, memory_tight=0)
+    if longer is not None and known[longer].fails:
+        ratio = 2 ** ((longer - row_class) / _CLASSES_PER_DOUBLING)
+        return Sizer(min(math.ceil(known[longer].size * ratio**3), 2**40), known[longer].fits)
+    return Sizer()
+
+
+@dataclass
+class TooLarge:
+    """The microbatches that have failed on this rank and could not be cut: the size of a row, and of the whole."""
+
+    failed: list[tuple[int, int]] = field(default_factory=list)
+    spilled_steps: int = 0
+
+    def covers(self, row: int, whole: int) -> bool:
+        """Many short rows need less than a long one of as many values, so it must be as large in both."""
+        return any(row >= failed_row and whole >= failed_whole for failed_row, failed_whole in self.failed)
+
+    def count_spilled_step(self) -> None:
+        """Now and then it is all forgotten, as memory may have come back."""
+        self.spilled_steps += 1
+        if self.spilled_steps % _LAST_PATIENCE == 0:
+            self.failed = []

@@ -89,8 +89,6 @@ class Usage(NamedTuple):
     unused: Set[int] = frozenset()
     # Reached by it, though this rank may hold no piece of their gradient.
     reached: Set[int] = frozenset()
-    # Sums to zero over the ranks if they ran the wrapper's units in the same order.
-    order_checksum: int = 0
     # The model's parameters that it never reached and that are merged with others, by name.
     idle: Mapping[str, Span] = MappingProxyType({})
 

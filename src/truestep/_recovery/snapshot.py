@@ -9,13 +9,14 @@ import random
 import sys
 import types
 from collections import UserDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from truestep._batch.tree import is_array
 from truestep._recovery.tensors import LARGE, WatchedTensors, Writes, is_dense
 
 # A module's longer containers hold a vocabulary or a data set. They are copied, but not searched for more.
@@ -106,7 +107,7 @@ class Snapshot:
                     # All rows of a list share a place, as their number varies.
                     for name, item in value.items() if isinstance(value, dict) else ((..., item) for item in value):
                         self._visit(item, (*place, name), in_batch=in_batch)
-        elif _is_array(value):
+        elif is_array(value):
             if value.flags.writeable and (in_batch or value.size < LARGE):
                 self._arrays.append((value, value.copy()))
         elif isinstance(value, type | nn.Module | types.ModuleType):
@@ -125,6 +126,16 @@ class Snapshot:
         """Have later snapshots keep the tensors that were changed since this one."""
         self.tensors.notice_writes()
         self.tensors.notice_changed_values(self._copied_in_case)
+
+    def changes(self) -> Iterator[tuple[object, Any, Any]]:
+        """The layers' tensors and floats that have changed: where each lies, and its value then and now."""
+        yield from self.tensors.changes()
+        for layer, attributes in zip(self._layers, self._attributes, strict=True):
+            _, items = self._containers.get(id(layer._buffers), (None, []))
+            before = attributes | dict(zip(items, items[len(items) // 2 :], strict=False))
+            for name, now in (vars(layer) | layer._buffers).items():
+                if now is not before.get(name) and type(now) is not int and _is_state(now):
+                    yield (id(layer), type(layer).__name__, name), before.get(name), now
 
     def restore(self) -> bool:
         """Put back all but the tensors that are lost. Returns whether a value that the layers keep had changed."""
@@ -189,14 +200,10 @@ def _is_state(value: object) -> bool:
     )
 
 
-def _is_array(value: object) -> bool:
-    return (numpy := sys.modules.get("numpy")) is not None and isinstance(value, numpy.ndarray)
-
-
 def _holds_tensors(value: Any, depth: int) -> bool:
     if depth and isinstance(value, _CONTAINERS):
         return any(_holds_tensors(item, depth - 1) for item in _items(value))
-    return isinstance(value, torch.Tensor) or _is_array(value)
+    return isinstance(value, torch.Tensor) or is_array(value)
 
 
 def _items(container: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -93,6 +93,14 @@ class WatchedTensors:
         kept = ((self._keys[index], self._kept[index]) for index in indices if index in self._kept)
         changed = (key for key, (alias, values) in kept if values is not None and not are_equal(alias, values))
         self._writes.in_place.update(changed)
+
+    def changes(self) -> Iterator[tuple[object, torch.Tensor, torch.Tensor]]:
+        """Of the kept tensors that have changed: the key, and the values then and now."""
+        for index, (alias, values) in self._kept.items():
+            now, then = dtensor.local(self._tensors[index]).detach(), alias if values is None else values
+            is_alike = (now.device, now.dtype) == (then.device, then.dtype) and is_dense(now) and is_dense(then)
+            if is_alike and dtensor.storage_of(now) != dtensor.storage_of(then) and not are_equal(now, then):
+                yield self._keys[index], then, now
 
     def put_back(self, indices: list[int] | None = None) -> set[int]:
         """Those, or all, unless they are `lost`. Returns the indices of the ones that had changed."""

@@ -11,6 +11,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep._compat import torch_names
+from truestep._recovery import spill
 from truestep._torch.dtensor import storage_of
 
 
@@ -43,12 +44,16 @@ class OperatorWatch(TorchDispatchMode):
             for tensor in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(tensor, torch.Tensor):
                     self._before_write(storage_of(tensor))
-        # A mode runs with these switched off, and an operator's own inner calls would then misread such views.
-        with _enabled(DispatchKey.Conjugate), _enabled(DispatchKey.Negative), _enabled(DispatchKey.ZeroTensor):
-            result = op(*args, **kwargs)
-        self.saw_checkpoint |= torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        result = call_from_mode(op, args, kwargs)
+        self.saw_checkpoint |= spill.is_under_other_hooks()
         self.saw_fp16 |= isinstance(result, torch.Tensor) and result.dtype == torch.float16
         return result
+
+
+def call_from_mode(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # A mode runs with these switched off, and an operator's own inner calls would then misread such views.
+    with _enabled(DispatchKey.Conjugate), _enabled(DispatchKey.Negative), _enabled(DispatchKey.ZeroTensor):
+        return op(*args, **kwargs)
 
 
 def _enabled(key: DispatchKey) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,13 @@ from truestep._engines import Job, Pipeline
 from truestep._engines.base import Dtypes
 from truestep._layout.reducer import Reducer
 from truestep._precision import long_sums
+from truestep._recovery.intercept import CallLog
 from truestep._step.passes import Passes
 from truestep._step.plan import StepPlan
 from truestep._torch.autocast import without_autocast
+from truestep._torch.profiler import label
+
+_Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def run(
@@ -36,16 +41,41 @@ def run(
             last = index == len(microbatches) - 1
             for engine in plan.engines:
                 engine.before_microbatch(last=last)
-            with passes.around_forward(None, index), passes.around_loss(index) as take:
-                loss = take(fn(microbatch))
-            if loss is None:
-                continue
-            with without_autocast(), passes.around_backward(), contextlib.ExitStack() as stack:
-                # If the model communicates on the reducer's group, ranks could interleave the two differently.
-                if last and early is not None and not long and not call_log.used(early.group, since=calls_before):
-                    stack.enter_context(early.overlapping(may_wait=len(call_log.calls) == calls_before))
-                loss.backward()
-                del loss
+            overlapping = functools.partial(_overlapping, early if last and not long else None, call_log, calls_before)
+            with label("microbatch", index):
+                _run_one(fn, microbatch, index, plan, passes, overlapping)
+
+
+def _run_one(
+    fn: Callable[..., object], microbatch: Any, index: int, plan: StepPlan, passes: Passes, overlapping: _Context
+) -> None:
+    with contextlib.ExitStack() as forward:
+        forward.enter_context(passes.around_forward(None, index))
+        take = forward.enter_context(passes.around_loss(index))
+
+        def finish(result: object, around: _Context = contextlib.nullcontext) -> None:
+            """Called from within `fn`, it starts no reduction, since `fn` may communicate afterwards."""
+            plan.finish_microbatch, loss = None, take(result)
+            del result  # Its metrics may hold activations.
+            forward.close()
+            if loss is not None:
+                with without_autocast(), passes.around_backward(), around():
+                    loss.backward()
+
+        plan.finish_microbatch = finish
+        try:
+            returned = [fn(microbatch)]
+            if plan.finish_microbatch is not None:
+                finish(returned.pop(), overlapping)
+        finally:
+            plan.finish_microbatch = None
+
+
+def _overlapping(early: Reducer | None, call_log: CallLog, since: int) -> contextlib.AbstractContextManager[object]:
+    # If the model communicates on the reducer's group, ranks could interleave the two differently.
+    if early is None or call_log.used(early.group, since=since):
+        return contextlib.nullcontext()
+    return early.overlapping(may_wait=len(call_log.calls) == since)
 
 
 def _run_schedule(

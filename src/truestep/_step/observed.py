@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves
 
+from truestep._batch.sizer import TooLarge
 from truestep._recovery.tensors import Writes
+from truestep._step.verdicts import Verdict
+from truestep._torch.graph import nodes_behind
 
 # The hooks and autograd Functions of these are linear, or are an engine's own.
 _TRUSTED = ("torch.distributed", "torch.autograd", "torch.nn.parallel", "torch.nn.modules", "deepspeed", "truestep")
@@ -38,6 +40,10 @@ class Observed:
     # Whether an operator gave fp16, as under autocast, and whether the backward of a summed loss has overflowed.
     saw_fp16: bool = False
     overflowed: bool = False
+    # What trials have shown of cutting, for each kind of work, and what had to be spilled, for each function.
+    verdicts: dict[object, Verdict] = field(default_factory=dict)
+    too_large: dict[object, TooLarge] = field(default_factory=dict)
+    has_logged_spill: bool = False
 
     def note_hooks(self, params: list[torch.Tensor], layers: list[nn.Module]) -> bool:
         """Returns whether any of them is new."""
@@ -84,21 +90,29 @@ class Observed:
             torch.Tensor.register_hook = register  # type: ignore[method-assign]
 
 
-def nodes_behind(output: object) -> set[Any]:
-    """The autograd graph of the tensors in `output`."""
-    pending = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
-    seen: set[Any] = {None}
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-    return seen - {None}
-
-
 def code_of(function: Any) -> object:
     """The same for all closures, bound methods, partials and decorations of one function."""
     function = _unwrapped(function)
     return function.__code__ if isinstance(function, types.FunctionType) else type(function)
+
+
+def choices_of(function: Any) -> frozenset[object]:
+    """The functions and switches that are bound to it, by which one piece of code may compute several losses."""
+    bound: list[tuple[object, object]] = []
+    while function is not None:
+        if isinstance(function, functools.partial):
+            bound += [*enumerate(function.args), *function.keywords.items()]
+        elif isinstance(function, types.FunctionType):
+            bound += enumerate(function.__defaults__ or ())
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # It has not been assigned yet.
+                    bound.append((name, cell.cell_contents))
+        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
+    return frozenset(
+        (name, value if isinstance(value, bool) else code_of(value))
+        for name, value in bound
+        if isinstance(value, bool) or callable(value)
+    )
 
 
 def _unwrapped(function: Any) -> Any:

@@ -30,6 +30,9 @@ class Options:
     grad_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     stats_every: int | None
+    check_cuts: bool
+    # None for on under "auto".
+    spill: bool | None
 
     def __post_init__(self) -> None:
         if not all(function is None or callable(function) for function in (self.split, self.rows)):
@@ -40,6 +43,8 @@ class Options:
             )
         if self.split is None and self.rows is not None:
             raise ValueError("rows= measures a batch for split=, and has no effect without it. Pass both or neither.")
+        if not isinstance(self.check_cuts, bool) or not isinstance(self.spill, bool | None):
+            raise TypeError(f"check_cuts and spill are True or False, not {self.check_cuts!r} and {self.spill!r}.")
         self.max_skips = whole_number(self.max_skips, "max_skips", 0)
         self.stats_every = None if self.stats_every is None else whole_number(self.stats_every, "stats_every", 1)
         checked_dtype(self.grad_dtype, "grad_dtype")

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -18,13 +19,16 @@ from truestep._precision import long_sums
 from truestep._recovery.intercept import Call, CallLog
 from truestep._recovery.snapshot import Snapshot
 from truestep._recovery.watch import OperatorWatch
-from truestep._step.observed import nodes_behind
 from truestep._step.plan import StepPlan
 from truestep._torch import aliases
+from truestep._torch.graph import nodes_behind
+from truestep._torch.profiler import label
 
 # Given what the user's function returned and whether the microbatch is real, returns the loss to call backward on, if
 # any, and what it was multiplied by.
 Take: TypeAlias = "Callable[[object, bool], tuple[torch.Tensor | None, float]]"
+# Given a microbatch's index, what goes around its forward and its loss.
+Around: TypeAlias = "Callable[[int], contextlib.AbstractContextManager[None]]"
 
 
 class Watch(enum.IntEnum):
@@ -37,6 +41,14 @@ class Watch(enum.IntEnum):
     OPERATORS = 2
 
 
+@dataclass
+class Place:
+    """Where an attempt is, or where it failed."""
+
+    index: int = 0
+    phase: str = "before the first forward"
+
+
 class Passes:
     """The microbatches after the first `real` are padding.
 
@@ -44,13 +56,20 @@ class Passes:
     """
 
     def __init__(
-        self, plan: StepPlan, call_log: CallLog, snapshots: list[Snapshot], take: Take, real: int, watch: Watch
+        self,
+        plan: StepPlan,
+        call_log: CallLog,
+        snapshots: list[Snapshot],
+        take: Take,
+        real: int,
+        watch: Watch,
+        around: Around,
     ) -> None:
-        self.call_log, self.real = call_log, real
+        self.call_log, self.real, self.place, self._around = call_log, real, Place(), around
         self._plan, self._snapshots, self._take, self._watch = plan, snapshots, take, watch
         self._declarations = plan.layout._declarations
         self._before_padding: list[Snapshot] = []
-        self._padding_shared = self._under_watch = self._own_backward = self._saw_checkpoint = False
+        self._padding_shared = self._in_forward = self._own_backward = self._saw_checkpoint = False
         self._written_in_forward: set[object] = set()
         # Whether a backward inside the user's function has left a gradient that cannot be weighed.
         self.unweighed = False
@@ -63,6 +82,7 @@ class Passes:
         self._declarations.start(driven=True)
         with register_optimizer_step_pre_hook(self._refuse_optimizer):
             yield
+        self.place.phase = "after the last microbatch"
         if self._declarations.watching:
             self._declarations.used = set(self.call_log.members.values())
         self._undo_padding()
@@ -87,7 +107,7 @@ class Passes:
             self._before_padding.append(
                 Snapshot(plan.observed.writes, layers, params, first=self._watch == Watch.OPERATORS)
             )
-        with self._watched():
+        with self._forward_or_loss(index):
             yield plan.observed.note_graph if self._watch >= Watch.GRAPH and self._training else lambda output: None
         calls = log.calls[made:]
         if self._declarations.watching:
@@ -116,11 +136,22 @@ class Passes:
                 )
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        if self._watch < Watch.GRAPH or self._under_watch:
+    def _forward_or_loss(self, index: int) -> Iterator[None]:
+        """In a plain loop the one lies within the other."""
+        if self._in_forward:
             yield
             return
-        observed, operators, self._under_watch = self._plan.observed, OperatorWatch(self._before_write), True
+        self.place.index, self.place.phase, self._in_forward = index, "in the forward", True
+        with label("forward", index), self._around(index), self._watched():
+            yield
+        self._in_forward = False
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        if self._watch < Watch.GRAPH:
+            yield
+            return
+        observed, operators = self._plan.observed, OperatorWatch(self._before_write)
         try:
             with (
                 operators if self._watch == Watch.OPERATORS else contextlib.nullcontext(),
@@ -128,7 +159,6 @@ class Passes:
             ):
                 yield
         finally:
-            self._under_watch = False
             observed.saw_fp16 |= operators.saw_fp16
             self._saw_checkpoint |= operators.saw_checkpoint
 
@@ -160,7 +190,7 @@ class Passes:
         for param in params if earlier else ():
             param.grad = None
         self._own_backward = False
-        with wrap(torch.autograd, backward=self._note_backward), self._watched():
+        with wrap(torch.autograd, backward=self._note_backward), self._forward_or_loss(index):
             yield take
         own = [(param, grad) for param in params if (grad := param.grad) is not None]
         for param, grad in zip(params, earlier, strict=True) if earlier else ():
@@ -201,7 +231,8 @@ class Passes:
     def around_backward(self) -> Iterator[None]:
         # Some operators take another path under watch, and a checkpoint must run the forward again as it ran before.
         watched = self._watch == Watch.OPERATORS and (self._plan.observed.has_hooks or self._saw_checkpoint)
-        with OperatorWatch(self._refuse_write) if watched else contextlib.nullcontext():
+        self.place.phase = "in the backward"
+        with label("backward"), OperatorWatch(self._refuse_write) if watched else contextlib.nullcontext():
             yield
         aliases.separate(self._without_grad)
         self._without_grad = [param for param in self._without_grad if param.grad is None]

@@ -63,6 +63,10 @@ class StepPlan:
         # The steps taken so far, from which random rounding takes its seed.
         self.steps = 0
         self.observed = Observed()
+        # Whether the passes under way are a trial's, in which compiled code runs eagerly.
+        self.in_trial = False
+        # While the user's function runs: it may hand its result to this, to go on after the backward.
+        self.finish_microbatch: Callable[[object], None] | None = None
         self._read_wrappers()
         # The ids of the optimizers' parameters that loss_fn was seen to thaw. They stay in the plan.
         self._thawed_by_loss: set[int] = set()
@@ -252,6 +256,12 @@ class StepPlan:
         used = {id(params[at]) for at in held}.difference(unused).union(*(usage.reached for usage in usages))
         reached = tuple(index for index, param in zip(indices, params, strict=True) if id(param) in used)
         return LocalGradients(tuple(indices[at] for at in held), present, [sync.factors[at] for at in held], reached)
+
+    def unreduced_gradients(self) -> list[torch.Tensor | None]:
+        """This rank's values of each trained parameter's gradient, before any sum that is still due."""
+        kept = {key: grad for engine in optimizer_engines(self.engines) for key, grad in engine.gradients().items()}
+        grads = (kept.get(id(param), param.grad) for param in self.trained.params)
+        return [None if grad is None else dtensor.local(grad) for grad in grads]
 
     def idle_everywhere(self) -> list[Span]:
         """Where the parameters lie that no rank's backward reached, and that are merged with others. A collective."""

@@ -6,6 +6,7 @@ its own has that divided by the count. So a few passes are run on one microbatch
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -14,18 +15,17 @@ from typing import Any, NamedTuple
 import torch
 
 from truestep import _kernels
-from truestep._batch import tree
 from truestep._comm.c10d import CPU
-from truestep._engines.base import optimizer_engines
 from truestep._recovery.guard import Failure, Guard
-from truestep._recovery.snapshot import RandomState, Snapshot
+from truestep._recovery.snapshot import Snapshot
+from truestep._recovery.spill import Spill
 from truestep._step import microbatches
 from truestep._step.passes import Passes, Watch
 from truestep._step.plan import StepPlan
+from truestep._step.rehearsal import rehearse, with_gradients
 from truestep._step.results import LocalResults
 from truestep._step.run import Run
 from truestep._step.totals import Totals
-from truestep._torch import dtensor
 
 # Powers of two round nothing, but a GPU's sums come in any order, and fp16 underflows.
 _TOLERANCE = 0.05
@@ -61,7 +61,7 @@ def if_due(fn: Callable[..., object], run: Run, totals: Totals, plan: StepPlan, 
     plan.clear_gradients()
     # A clamp shows only where it binds, so hooks get a wide range. fp16, and the fp8 in some Functions, have none.
     low, high = (2.0**-12, 2.0**12) if has_hooks and not in_fp16 else (2.0**-3, 1.0)
-    found = _run_passes(fn, run, plan, guard, low, high)
+    found = _run_passes(fn, run, guard, low, high)
     observed.note_probe(plan.steps, settled=found is not None and _judge(plan, *found, has_hooks=has_hooks))
     plan.enforce_dtypes()
     for param, grad in grads:
@@ -69,53 +69,38 @@ def if_due(fn: Callable[..., object], run: Run, totals: Totals, plan: StepPlan, 
     return not runs_again
 
 
-def _run_passes(
-    fn: Callable[..., object], run: Run, plan: StepPlan, guard: Guard, low: float, high: float
-) -> list[_Pass] | None:
+def _run_passes(fn: Callable[..., object], run: Run, guard: Guard, low: float, high: float) -> list[_Pass] | None:
     """At zero, low, high and low again. None if they do not fit in memory."""
-    before: list[tuple[Any, Snapshot, RandomState]] = []
+    plan = run.plan
 
-    def one_pass(weight: float, count: int) -> _Pass:
-        before[:] = before or [(run.sample(), run.snapshot(plan.layers(), first=True), run.random_state())]
-        (sample, snapshot, _), results = before[0], LocalResults(plan.layout)
-        copies = [tree.own_copy(sample) for _ in range(plan.allowed(count))]
+    def one_pass(weight: float, copies: list[Any], snapshots: list[Snapshot]) -> _Pass:
+        results = LocalResults(plan.layout)
 
         def take(result: object, _: bool) -> tuple[torch.Tensor | None, float]:
             return run.take(results, result, True, 0.0 if results.losses else weight)
 
-        passes = Passes(plan, guard.call_log, [snapshot], take, len(copies), Watch.PROBING)
-        plan.enforce_dtypes()
-        with torch.inference_mode(False), torch.enable_grad():
+        def around(_: int) -> contextlib.AbstractContextManager[None]:
+            return Spill().saving() if run.spilling.is_on else contextlib.nullcontext()
+
+        passes = Passes(plan, guard.call_log, snapshots, take, len(copies), Watch.PROBING, around)
+        with with_gradients(True):
             microbatches.run(fn, copies, plan, passes)
-        norms = [norm / (weight or 1) for norm in _gradient_norms(plan)]
+        values = [torch.zeros(0, device=CPU) if grad is None else grad for grad in plan.unreduced_gradients()]
+        norms = [norm / (weight or 1) for norm in _kernels.squares(values, CPU).sqrt().tolist()]
         return _Pass(float(sum(results.losses[:1])), passes.unweighed, norms)
 
     # A second microbatch, at weight zero, shows a hook that rescales what has been added up so far. In a pipeline it
     # would also change the order in which a rank's stages draw their noise.
     found, few = [], 1 if plan.pipeline is None else 2
     for weight, count in ((0.0, few), (low, few), (high, 2), (low, few)):
-        plan.prepare_engines()
-        outcome = guard.run(functools.partial(one_pass, weight, count), plan.release)
-        plan.clear_gradients()
-        with plan.layout._control.raise_on_all(_TOPIC):
-            for _, snapshot, random in before:
-                random.restore()
-                snapshot.restore()
-                plan.require_kept([snapshot], "A probe of the backward cannot be undone")
+        samples = functools.partial(run.samples, plan.allowed(count))
+        outcome = rehearse(run, guard, _TOPIC, samples, functools.partial(one_pass, weight))
         if isinstance(outcome, Failure):
             if outcome.out_of_memory:
                 return None
             raise outcome.exception()
         found.append(outcome.value)
     return found
-
-
-def _gradient_norms(plan: StepPlan) -> list[float]:
-    """Of this rank's values of each trained parameter's gradient, before any sum that is still due."""
-    kept = {key: grad for engine in optimizer_engines(plan.engines) for key, grad in engine.gradients().items()}
-    grads = [kept.get(id(param), param.grad) for param in plan.trained.params]
-    values = [torch.zeros(0, device=CPU) if grad is None else dtensor.local(grad) for grad in grads]
-    return _kernels.squares(values, CPU).sqrt().tolist()
 
 
 def _judge(plan: StepPlan, zero: _Pass, low: _Pass, high: _Pass, again: _Pass, *, has_hooks: bool) -> bool:

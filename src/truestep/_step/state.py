@@ -6,12 +6,13 @@ import copy
 import json
 import logging
 import math
+import operator
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep._batch.sizer import Sizer
+from truestep._batch.sizer import Sizer, Sizes
 from truestep._errors import StepError
 from truestep._optimizers.wrappers import GradScalerScale
 from truestep._step import saved_masters
@@ -88,8 +89,8 @@ class State:
     skip: Spikes | None
     loss_scale: LossScale | None
     counters: Counters = field(default_factory=Counters)
-    size: Sizer = field(default_factory=Sizer)
-    evaluation_size: Sizer = field(default_factory=Sizer)
+    sizes: Sizes = field(default_factory=Sizes)
+    evaluation_sizes: Sizes = field(default_factory=Sizes)
     # Whether gradients that this Step had scaled overflowed in another Step, since its scale last moved.
     overflowed_elsewhere: bool = False
     _loaded_at: int | None = None
@@ -105,9 +106,8 @@ class State:
 
     def checksum(self, options: Options) -> int:
         """Equal on ranks that will take the same decisions."""
-        return zlib.crc32(
-            repr((self.counters, self.scale, self.clip, self.skip, options.max_skips, options.stats_every)).encode()
-        )
+        settings = options.max_skips, options.stats_every, options.check_cuts, options.spill
+        return zlib.crc32(repr((self.counters, self.scale, self.clip, self.skip, settings)).encode())
 
     def loaded_checksum(self) -> int | None:
         """Of the policies' histories, in the step after they were loaded."""
@@ -116,15 +116,15 @@ class State:
         return zlib.crc32(json.dumps([policy and policy._state() for policy in self._policies().values()]).encode())
 
     def save(self, plan: StepPlan, masters: dict[str, Any] | None = None) -> dict[str, Any]:
+        searches = {"microbatch": self.sizes, "evaluation_microbatch": self.evaluation_sizes}
+        text = {keyword: [_kind(policy), policy and policy._state()] for keyword, policy in self._policies().items()}
+        text |= {key: _by_class(sizes) for key, sizes in searches.items() if sizes.smallest < math.inf}
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
         return {
             "version": VERSION,
             "counters": _saved(self.counters, _COUNTERS),
-            "microbatch": _saved(self.size, _SIZER),
-            "evaluation_microbatch": _saved(self.evaluation_size, _SIZER),
-            "policies": json.dumps(
-                {keyword: [_kind(policy), policy and policy._state()] for keyword, policy in self._policies().items()}
-            ),
+            **{key: _saved(sizes.latest, _SIZER) for key, sizes in searches.items()},
+            "policies": json.dumps(text),
             "masters": saved_masters.saved(plan) if masters is None else masters,
         }
 
@@ -137,12 +137,13 @@ class State:
             raise ValueError(f"This state has version {version}, and this truestep reads up to {VERSION}. Upgrade it.")
         try:
             counters = Counters(**_fields(saved["counters"], _COUNTERS))
-            sizes = [Sizer(**_fields(saved[key], _SIZER)) for key in ("microbatch", "evaluation_microbatch")]
-            histories = self._matched_histories(json.loads(saved["policies"]))
+            text = json.loads(saved["policies"])
+            sizes = [_sizes(saved[key], *text.get(key, (None, []))) for key in ("microbatch", "evaluation_microbatch")]
+            histories = self._matched_histories(text)
             copies = saved_masters.matched(saved.get("masters", {}), plan)
         except (ArithmeticError, AttributeError, LookupError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"This Step's state is damaged or incomplete: {error!r}.") from error
-        self.counters, (self.size, self.evaluation_size), self._loaded_at = counters, sizes, counters.steps
+        self.counters, (self.sizes, self.evaluation_sizes), self._loaded_at = counters, sizes, counters.steps
         for policy, history in histories:
             policy._load(history)
         for masters, param, values in copies:
@@ -178,6 +179,18 @@ class Resumable:
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         self._state.load({**saved, "masters": saved_masters.usable(saved.get("masters", {}), self._plan)}, self._plan)
+
+
+def _by_class(sizes: Sizes) -> list[object]:
+    """The latest search's class of row size, and the other classes with their searches."""
+    return [sizes.latest_class, [[row_class, _saved(sizer, _SIZER)] for row_class, sizer in sizes.others.items()]]
+
+
+def _sizes(latest: Mapping[str, Any], latest_class: int | None, others: list[Any]) -> Sizes:
+    searches = {operator.index(each[0]): Sizer(**_fields(each[1], _SIZER)) for each in others}
+    return Sizes(
+        Sizer(**_fields(latest, _SIZER)), None if latest_class is None else operator.index(latest_class), searches
+    )
 
 
 def _kind(policy: object) -> str | None:

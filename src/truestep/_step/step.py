@@ -24,19 +24,22 @@ from truestep._optimizers.plain import PlainUpdater
 from truestep._optimizers.updater import Updater
 from truestep._optimizers.wrappers import Wrappers
 from truestep._precision import divisor
-from truestep._recovery import intercept, watch
+from truestep._recovery import intercept, memory, watch
 from truestep._recovery.calls import on_all_ranks
 from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
-from truestep._step import agreement, microbatches, options, probe, update
+from truestep._step import agreement, cut_check, microbatches, options, probe, update
+from truestep._step.clock import Clock
 from truestep._step.own_loop import OwnLoop
 from truestep._step.plan import StepPlan
+from truestep._step.rehearsal import with_gradients
 from truestep._step.results import Metric
 from truestep._step.run import Run
 from truestep._step.state import Resumable, State
 from truestep._step.totals import Flags, Totals
 from truestep._torch import aliases
 from truestep._torch.dynamo import as_in_caller, eager
+from truestep._torch.profiler import label
 from truestep.policies import LossScale, Spikes
 from truestep.policies._base import Clip
 
@@ -55,6 +58,8 @@ class Step:
         microbatch: The most rows in a microbatch, or "auto" for the most that fit in memory.
         split: `split(batch, size)` returns the microbatches of a batch that cannot be cut along dimension 0.
         rows: `rows(batch)` gives such a batch's length in the unit of `size`.
+        check_cuts: Run some rows whole and in parts before a cut is trusted.
+        spill: Move autograd's saved tensors out of the way where no cut helps. By default only under "auto".
         clip: A limit on the global L2 norm, `{pattern: limit}` for groups that are clipped apart, or a policy.
             By default the `gradient_clipping` in DeepSpeed's config, if it states one. 0 is no limit.
         skip: A policy that skips finite steps too, such as `policies.Spikes()`.
@@ -83,6 +88,8 @@ class Step:
         microbatch: int | Literal["auto"] = "auto",
         split: Split | None = None,
         rows: Rows | None = None,
+        check_cuts: bool = True,
+        spill: bool | None = None,
         clip: float | Mapping[str, float] | Clip | None = None,
         skip: Spikes | None = None,
         max_skips: int = 50,
@@ -99,7 +106,8 @@ class Step:
                 intercept.require_names()
                 watch.require_names()
                 checked = options.Options(
-                    options.microbatch(microbatch), split, rows, max_skips, grad_dtype, reduce_dtype, stats_every
+                    options.microbatch(microbatch),
+                    *(split, rows, max_skips, grad_dtype, reduce_dtype, stats_every, check_cuts, spill),
                 )
                 wrappers = self._wrappers = Wrappers(options.optimizers(optimizer), options.loss_scale(loss_scale))
                 state = self._state = State(options.clip(clip), options.skip(skip), wrappers.loss_scale)
@@ -117,8 +125,8 @@ class Step:
                 self._truestep_state = Resumable(state, self._plan)
                 wrappers.attach(self._truestep_state, engines)
             self.layout._make_groups(self.layout._routes.data)
-            self.layout._warm_up(self._plan.trained.dtypes)
             state.clip._bind(Weights(self.layout))
+            self.layout._warm_up(self._plan.trained.dtypes)
             self._guard = guard_of(self.layout._control).acquire()
             for close in (self._guard.release, self._plan.close, self._own_loop.close, wrappers.stop):
                 opened.callback(close)
@@ -146,36 +154,56 @@ class Step:
                 run.restore(random=False)  # Running statistics would keep the NaN.
             loss = totals.summed_loss / (1 if totals.flags.sums else totals.count or math.nan)
             report = self._update(totals, metrics, loss, multiplier)
-            return dataclasses.replace(report, microbatch=run.largest, retries=run.retries)
+            own = {"microbatch": run.cut.largest, "retries": run.remedies.retries, "spilled": run.spilling.moved}
+            return self._timed(report, **own)
 
     def _until_it_fits(
         self, work: Callable[..., Totals | None], fn: Callable[..., object], run: Run
     ) -> tuple[Totals, dict[str, Any]]:
         """The only retry loop. All ranks leave it with totals and metrics, or raise with the model as it was."""
-        plan, size_before = self._plan, dataclasses.replace(run.sizer)
-        release = plan.release if run.training else plan.reset_engines
+        plan = self._plan
         try:
             while True:
                 run.agree()
-                # A call and not a `with` block: a running frame cannot be cleared, and would keep its activations.
-                outcome = self._guard.run(functools.partial(work, fn, run), release)
+                if run.cut.is_due:
+                    cut_check.try_cut(fn, run, self._guard)
+                    continue
+                if not run.remedies.after_agreeing():
+                    continue
+                with label("attempt"):
+                    # A call and not a `with` block: a running frame cannot be cleared, and keeps its activations.
+                    outcome = self._guard.run(functools.partial(work, fn, run), run.release)
                 if isinstance(outcome, Failure):
-                    run.restore()
-                    run.shrink_or_raise(outcome)
+                    with label("wasted_attempt"):
+                        run.restore()
+                        run.remedies.apply(outcome, run.microbatches, run.place)
                 else:
-                    totals = outcome.value or self._guard.once(functools.partial(self._reduce, run), release)
+                    totals = outcome.value or self._guard.once(functools.partial(self._reduce, run), run.release)
                     if not run.must_repeat(totals):
                         metrics = self._check(totals, needs_gradient=run.training)
                         if probe.if_due(fn, run, totals, plan, self._guard):
                             return totals, metrics
                     del totals
-                    plan.clear_gradients()
-                    run.restore()
+                    with label("wasted_attempt"):
+                        plan.clear_gradients()
+                        run.restore()
                 del outcome
         except BaseException:
-            vars(run.sizer).update(vars(size_before))  # A batch that was given up on says nothing about the next one.
-            run.put_back()
+            run.give_up()
             raise
+
+    @_on_all_ranks
+    def _adds_up(self, loss_fn: Callable[..., object], batch: Any) -> bool | None:
+        """The trial of a cut, on the spot. A collective, which keeps nothing. None if it could not tell."""
+        run = Run(loss_fn, batch, self._plan, self._state, self._propose)
+        with self._one_step(run.topic):
+            self._own_loop.start_driven_step()
+            run.agree()
+            return cut_check.adds_up(loss_fn, run, self._guard)
+
+    def _forget_trials(self) -> None:
+        """For when a function computes another loss than it did."""
+        self._plan.observed.verdicts.clear()
 
     def _train(self, loss_fn: Callable[..., object], run: Run) -> Totals | None:
         """One attempt. None if the reduction cannot be run twice, and so waits until all ranks have got this far."""
@@ -185,27 +213,28 @@ class Step:
         early = run.sync.early if plan.overlaps and not plan.reduces_late else None
         reserved = plan.updater.reserve_state() if plan.options.microbatch is None else []
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            with with_gradients(True):
                 microbatches.run(loss_fn, cut, plan, passes, early)
         finally:
             reserved.clear()
         return None if plan.reduces_late else self._reduce(run)
 
     def _reduce(self, run: Run) -> Totals:
-        for engine in self._plan.engines:
-            engine.reduce_late()
-        gradients = self._plan.finish_sums(run.sync)
-        weights = self.layout._copied_weights() if run.is_checked or self._plan.compares_weights else None
-        return Totals(
-            self.layout,
-            run.results,
-            self._metrics,
-            run.flags(),
-            gradients,
-            self._norm_options(),
-            run.fingerprint(),
-            weights,
-        ).all_reduce()
+        with label("reduction"), self._clock.reducing():
+            for engine in self._plan.engines:
+                engine.reduce_late()
+            gradients = self._plan.finish_sums(run.sync)
+            weights = self.layout._copied_weights() if run.is_checked or self._plan.compares_weights else None
+            return Totals(
+                self.layout,
+                run.results,
+                self._metrics,
+                run.flags(gradients.reached),
+                gradients,
+                self._norm_options(),
+                run.fingerprint(),
+                weights,
+            ).all_reduce()
 
     def _check(self, totals: Totals, *, needs_gradient: bool = False) -> dict[str, Any]:
         """Raise if the totals show that the result would be wrong. Returns the metrics."""
@@ -235,6 +264,13 @@ class Step:
         report = update.finish(totals, objective, reason, clipped, metrics, plan, state)
         self._wrappers.finished(applied=report.applied)
         return report
+
+    def _timed(self, report: Report, **own: Any) -> Report:
+        """With what is this rank's alone."""
+        peak = memory.peak_memory(self.layout._copies.device)
+        return dataclasses.replace(
+            report, waited=self._clock.waited, seconds=self._clock.seconds, peak_memory=peak, **own
+        )
 
     @eager
     @_on_all_ranks
@@ -305,7 +341,8 @@ class Step:
                 flags = flags._replace(overflowed_elsewhere=self._state.overflowed_elsewhere)
                 return Totals(self.layout, results, [], flags, gradients, self._norm_options()).all_reduce()
 
-            totals = self._guard.once(reduce, plan.release)
+            with label("reduction"), self._clock.reducing():
+                totals = self._guard.once(reduce, plan.release)
             metrics, scaled = self._check(totals), bool(totals.flags.scaled)
             if not scaled and of_other is None and self._state.scale != 1:
                 raise ValueError(
@@ -319,7 +356,8 @@ class Step:
             if not totals.is_finite:
                 loop.undo_skipped_step()
             loss = totals.summed_loss / (len(layout.data) if count is None else totals.count or math.nan)
-            return self._update(totals, metrics, loss if scaled and layout.stages == 1 else None, multiplier)
+            known = loss if scaled and layout.stages == 1 else None
+            return self._timed(self._update(totals, metrics, known, multiplier))
 
     def _propose(self, *, counted: bool = False) -> Mapping[str, int]:
         """`counted`: the user's own backwards were of sums, and `apply` has their count."""
@@ -341,8 +379,10 @@ class Step:
     def _one_step(self, topic: str, *, own: bool = False) -> Iterator[None]:
         """However a step ends, it leaves no gradients behind. `own`: the user ran the backward."""
         self._require_ready(topic)
+        self._clock = Clock(self.layout._copies.device, self.layout._control.size)
         try:
-            yield
+            with self._clock.running():
+                yield
         finally:
             self._wrappers.stop()
             self._own_loop.end_step(own=own)

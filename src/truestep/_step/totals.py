@@ -26,8 +26,9 @@ class Flags(NamedTuple):
 
     memory_tight: float = 0
     sent_too_soon: float = 0
-    # Sums to zero if the ranks ran their wrappers' units in one order.
-    unit_order: float = 0
+    # Whether a microbatch spilled, and whether the attempt has shown something that calls for a trial of its cut.
+    spilled: float = 0
+    trial_due: float = 0
     # Whether a frozen parameter of the optimizers was thawed, or some that are merged with others went unused.
     thawed: float = 0
     idle: float = 0
@@ -190,11 +191,6 @@ class Totals:
     def check(self) -> None:
         """A collective. Raises on every rank if the sums show that the result would be wrong."""
         copies, flags, sums = self.layout._copies, self.flags, self._scalars
-        if flags.unit_order:
-            raise StepError(
-                "The ranks ran different FSDP units or ZeRO 3 modules, or in different orders, and so exchanged the "
-                "wrong weights. Run each on every rank: give an idle one a dummy input and add 0 × its output."
-            )
         if flags.settings % PRIME:
             raise StepError(
                 "The ranks' optimizers have different learning rates or weight decays for one weight, so they would "

@@ -14,6 +14,7 @@ from truestep._step.state import State
 from truestep._step.totals import Totals
 from truestep._torch.autocast import without_autocast
 from truestep._torch.optimizers import Span
+from truestep._torch.profiler import label
 
 
 class Objective(NamedTuple):
@@ -59,10 +60,12 @@ def clip_and_step(
     reached = list(map(totals.sums.reached.__getitem__, plan.wholes))
     with without_autocast(), plan.updater.hand_over(totals.gradients, reached) as local:
         gradients = Gradients(plan.layout, totals.sums, local, objective.unscale)
-        state.clip._clip(gradients)
+        with label("clip"):
+            state.clip._clip(gradients)
         # A policy's collective may have been answered by the stand-in of a rank that failed.
         guard.call_log.check()
-        plan.updater.step(local, idle)
+        with label("optimizer"):
+            plan.updater.step(local, idle)
     return gradients.clipped_norm
 
 

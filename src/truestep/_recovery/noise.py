@@ -1,0 +1,222 @@
+"""Holding a forward's noise still, so that a row gets the same whatever its place and its microbatch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import random
+import re
+import statistics
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from truestep._compat import patch
+from truestep._recovery.watch import call_from_mode
+from truestep._torch import dtensor
+
+FP32 = torch.finfo(torch.float32).eps
+# A loop that draws until it likes the result would never end on a constant.
+_MOST_DRAWS = 20_000
+# A draw from a wider range is a seed, for a kernel that draws by position.
+_SEED_RANGE = 2**24
+_ADDS_UP = re.compile(r"(add|b|badd|addb|_grouped_|_scaled_)?mm|(add)?mv|linear|matmul|.*(conv|attention).*")
+_NO_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
+_NARROW = {"tf32": torch.finfo(torch.float16).eps, "bf16": torch.finfo(torch.bfloat16).eps}
+
+
+class Noise(TorchDispatchMode):
+    """Around a pass. It also notes what the pass has drawn, and how coarsely it has rounded.
+
+    Dropout is off. Another draw gives the `quantile` of its distribution everywhere, or with `constant` off, or where
+    that is not known, what a fresh generator gives. With `disturb`, a seed, products are rounded another way.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        devices: Collection[torch.device],
+        quantile: float,
+        *,
+        constant: bool = True,
+        disturb: int = 0,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._devices = [device for device in {*devices, torch.device("cpu")} if device.type != "meta"]
+        self._quantile, self._constant, self._disturb = quantile, constant, disturb
+        self._torch_seed = round(100 * quantile)
+        self._draws = 0
+        self.drew = self.saw_batch_norm = False
+        # The draws that were not constant, each with its shape. Where that goes by the rows, so does a row's noise.
+        self.shapes: set[object] = set()
+        # Whether torch's own generators were used by other code than its operators.
+        self.escaped = False
+        self.rounding = FP32
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        is_compiled = "torch._dynamo" in sys.modules
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext())
+            for module, owner in _other_generators():
+                names = [name for name in module.__all__ if getattr(getattr(module, name), "__self__", None) is owner]
+                draws = {name: functools.partial(self._draw_anew, type(owner), getattr(module, name)) for name in names}
+                stack.enter_context(patch(module, **{name: draws[name] for name in names if name not in _NO_DRAWS}))
+            with self:
+                yield
+
+    @contextlib.contextmanager
+    def around_microbatch(self) -> Iterator[None]:
+        """Each starts from the same generators."""
+        self._draws = 0
+        starts = self._seed_torch()
+        for _, owner in _other_generators():
+            owner.seed(_seed_for(owner.__class__, self._quantile))
+        yield
+        self.escaped |= not all(map(torch.equal, starts, map(_get_state, self._devices)))
+        for _, owner in _other_generators():  # A function that was imported by its name has drawn unseen.
+            next_draw = owner.random()
+            self.drew |= next_draw != type(owner)(_seed_for(owner.__class__, self._quantile)).random()
+            self.shapes.add(next_draw)
+
+    def _seed_torch(self) -> list[torch.Tensor]:
+        states = [torch.Generator(device).manual_seed(self._torch_seed).get_state() for device in self._devices]
+        for device, state in zip(self._devices, states, strict=True):
+            _set_state(state, device)
+        return states
+
+    def _draw_anew(self, kind: type, draw: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Python's and NumPy's draws start from one seed each, so that those made row by row go by the row alone."""
+        if self not in _get_current_dispatch_mode_stack() or not self._count_draw():
+            return draw(*args, **kwargs)
+        result = getattr(kind(_seed_for(kind, self._quantile)), draw.__name__)(*args, **kwargs)
+        sized = args[0] if result is None and args else result
+        self.shapes.add((draw.__name__, len(sized) if isinstance(sized, list) else getattr(sized, "shape", ())))
+        return result
+
+    def _count_draw(self) -> bool:
+        self._draws, self.drew = self._draws + 1, True
+        return self._draws <= _MOST_DRAWS
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return call_from_mode(op, args, kwargs or {})
+        name, names, rate = _describe(op)
+        values, kwargs = list(args), dict(kwargs or {})
+        given = _defaults(op) | dict(zip(names, values, strict=False)) | kwargs
+        if rate in kwargs:
+            kwargs[rate] = 0.0
+        elif rate in names[: len(values)]:
+            values[names.index(rate)] = 0.0
+        if "batch_norm" in name and "backward" not in name and isinstance(given.get("input"), torch.Tensor):
+            # InstanceNorm comes as a batch of one.
+            self.saw_batch_norm |= given.get("training", "update" in name and "no_" not in name) and len(values[0]) > 1
+        if rate is None and torch.Tag.nondeterministic_seeded in op.tags and not name.startswith(("nested", "fused")):
+            result = self._draw(op, name, values, kwargs, given)
+        elif rate is None:
+            result = call_from_mode(op, values, kwargs)
+        else:
+            with self._fresh_generators():  # Some move them on even at a rate of zero.
+                result = call_from_mode(op, values, kwargs)
+        self._round(name, result[0] if isinstance(result, tuple) and result else result)
+        return result
+
+    def _draw(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any], given: dict[str, Any]) -> Any:
+        is_dropout = name == "bernoulli" and not isinstance(given.get("p", given["self"]), torch.Tensor)
+        if not is_dropout and not self._count_draw():
+            return call_from_mode(op, args, kwargs)
+        with self._fresh_generators():
+            result = call_from_mode(op, args, kwargs | ({"generator": None} if "generator" in kwargs else {}))
+        constant = _constant(name, given, self._quantile) if self._constant or is_dropout else None
+        if constant is None:
+            self.shapes.add((name, getattr(result, "shape", ())))
+            self.escaped |= self._constant and name in ("randint", "random")
+        else:
+            result.copy_(constant) if isinstance(constant, torch.Tensor) else result.fill_(constant)
+        return result
+
+    @contextlib.contextmanager
+    def _fresh_generators(self) -> Iterator[None]:
+        before = list(map(_get_state, self._devices))
+        self._seed_torch()
+        try:
+            yield
+        finally:
+            for state, device in zip(before, self._devices, strict=True):
+                _set_state(state, device)
+
+    def _round(self, name: str, result: object) -> None:
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point() or not result.ndim:
+            return
+        adds_up = _ADDS_UP.fullmatch(name) is not None
+        rounding = max(torch.finfo(result.dtype).eps, _narrowed(name, result) if adds_up else 0)
+        self.rounding = max(self.rounding, rounding)
+        if adds_up and self._disturb and dtensor.has_memory(values := dtensor.local(result)):
+            # The same for equal shapes, since a checkpoint's second forward and other ranks' copies must agree.
+            generator, reach = torch.Generator(values.device).manual_seed(self._disturb), max(rounding / 2, 4 * FP32)
+            factors = torch.empty_like(values, dtype=torch.float32).uniform_(1 - reach, 1 + reach, generator=generator)
+            values.copy_(values * factors)
+
+
+@functools.cache
+def _describe(op: Any) -> tuple[str, list[str], str | None]:
+    """Its family, its arguments, and the one that is a rate of dropout."""
+    name = op.overloadpacket.__name__.removesuffix("_like").strip("_")
+    names = [argument.name for argument in op._schema.arguments]
+    rates = ("dropout_p", "dropout", *(["p"] if "dropout" in name else []))
+    return name, names, next((each for each in names if each in rates), None)
+
+
+@functools.cache
+def _defaults(op: Any) -> dict[str, Any]:
+    return {each.name: each.default_value for each in op._schema.arguments if each.has_default_value()}
+
+
+def _constant(name: str, given: dict[str, Any], quantile: float) -> Any:
+    if name in ("rand", "uniform"):
+        return (1 - quantile) * given.get("from", 0.0) + quantile * given.get("to", 1.0)
+    if name in ("randn", "normal"):
+        return given.get("mean", 0.0) + given.get("std", 1.0) * statistics.NormalDist().inv_cdf(quantile)
+    if name in ("randint", "random"):
+        low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+        return None if high is None or high - low > _SEED_RANGE else low + int(quantile * (high - low))
+    if name == "exponential":
+        return -math.log1p(-quantile) / given.get("lambd", 1.0)
+    if name == "bernoulli":
+        return given.get("p", given["self"]) > 0
+    return torch.arange(given["n"], device="cpu").flip(0) if name == "randperm" else None
+
+
+def _narrowed(name: str, result: torch.Tensor) -> float:
+    """What a product of fp32 tensors is allowed to round to."""
+    backends: Any = torch.backends
+    on_gpu = (backends.cuda.matmul, backends.cudnn.conv)
+    setting = ((backends.mkldnn.matmul, backends.mkldnn.conv) if result.is_cpu else on_gpu)["conv" in name]
+    allowed = setting.fp32_precision if result.dtype == torch.float32 else None
+    return _NARROW.get(allowed or "", 0.0) if not (result.is_cpu and allowed == "tf32") else 0.0
+
+
+def _other_generators() -> list[tuple[Any, Any]]:
+    """Each module, with the generator behind its functions."""
+    numpy, python = sys.modules.get("numpy.random"), cast(Any, random)
+    return [(python, python.getstate.__self__), *([] if numpy is None else [(numpy, numpy.get_state.__self__)])]
+
+
+@functools.cache
+def _seed_for(kind: Callable[[int], Any], quantile: float) -> int:
+    """One whose first draw is near the quantile, so that the quantiles take both sides of a coin's toss."""
+    return next(seed for seed in itertools.count() if abs(kind(seed).random() - quantile) < 0.02)
+
+
+def _get_state(device: torch.device) -> torch.Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_state(state: torch.Tensor, device: torch.device) -> None:
+    torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(state, device)

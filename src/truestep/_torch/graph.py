@@ -1,0 +1,25 @@
+"""Walking autograd's graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def nodes_behind(output: object) -> set[Any]:
+    """The autograd graph of the tensors in `output`."""
+    pending = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+    return seen - {None}
+
+
+def kinds_of_edges(output: object) -> set[tuple[str, str]]:
+    """Which operators feed which in that graph. A new term in a loss seldom leaves that as it was."""
+    edges = ((node, child) for node in nodes_behind(output) for child, _ in node.next_functions)
+    return {(type(node).__name__, type(child).__name__) for node, child in edges}

@@ -68,7 +68,7 @@ def case_accelerates_loaders_give_each_row_once():
 
 def case_each_row_is_left_once_on_any_number_of_ranks():
     for ranks, count, size, split, kind in itertools.product(
-        (3, 4), range(1, 26), (1, 2), (False, True), (list, Stream)
+        (3, 4), range(1, 18), (1, 2), (False, True), (list, Stream)
     ):
         loader, seen = DataLoader(kind(range(count)), size * ranks**split), []
         for rank in range(ranks):

@@ -185,15 +185,20 @@ def test_the_optimizer_gets_its_parameters_back_when_its_step_raises():
     assert optimizer.param_groups[0]["params"][0] is model.weight
 
 
-def test_state_that_was_loaded_before_the_step_was_built_draws_a_warning(caplog):
-    first, model = Run(BF16, optim.AdamW).take(0), Pair(BF16)
+@pytest.mark.parametrize("rounded", [False, True])
+def test_state_that_was_loaded_before_the_step_was_built(rounded, caplog):
+    saved, model = Run(BF16, optim.AdamW).take(0).optimizer.state_dict(), Pair(BF16)
     optimizer = optim.AdamW(model.parameters())
-    optimizer.load_state_dict(first.optimizer.state_dict())
+    optimizer.load_state_dict(saved)
+    if rounded:  # As torch.distributed.checkpoint hands it over.
+        narrow, optimizer = optimizer.state_dict(), optim.AdamW(model.parameters())
+        optimizer.load_state_dict(narrow)
     with caplog.at_level(logging.WARNING, "truestep"):
         Run(BF16, optim.Adagrad)
         assert not caplog.text
         Step(model, optimizer, grad_dtype=FP32)
-    assert "build the Step first" in caplog.text
+    assert ("build the Step first" in caplog.text) == rounded
+    assert torch.equal(optimizer.state_dict()["state"][0]["exp_avg"], saved["state"][0]["exp_avg"]) != rounded
 
 
 def test_sparse_adam():

@@ -97,14 +97,14 @@ def resuming(folder):
             unbroken.take(make_batch(4, seed))
         own = {"truestep": 1}
         unbroken.engine.save_checkpoint(folder / str(stage), None, own)
-        wanted = unbroken.take(make_batch(4, 3)).as_dict(), unbroken.step.state_dict()
+        wanted = unbroken.take(make_batch(4, 3)), unbroken.step.state_dict()
         after.step.close()
         for trial in (before, after):
             client_state = trial.engine.load_checkpoint(folder / str(stage))[1]
             assert {key for key in (*client_state, *own) if "truestep" in key} == {"truestep"}
         after.step = Step(after.engine, **options)
         for trial in (before, after):
-            assert (trial.take(make_batch(4, 3)).as_dict(), trial.step.state_dict()) == wanted
+            assert (trial.take(make_batch(4, 3)), trial.step.state_dict()) == wanted
             torch.testing.assert_close(weights_of(trial.engine), weights_of(unbroken.engine), rtol=0, atol=0)
 
 

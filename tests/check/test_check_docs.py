@@ -1,4 +1,4 @@
-"""The examples of docs/check.md and of the checker's docstrings run."""
+"""The examples of docs/check.md, of docs/audit.md and of the checker's docstrings run."""
 
 import doctest
 import re
@@ -26,9 +26,9 @@ def test_docstring(name):
     assert not failed
 
 
-def run_page(folder):
+def run_page(folder, page=PAGE):
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         exec(block, names)
     names["test_accumulation"](folder)
 
@@ -36,3 +36,8 @@ def run_page(folder):
 def test_page(tmp_path):
     run(1, run_page, tmp_path)
     assert check.compare(tmp_path / "whole", tmp_path / "in parts")
+
+
+def test_audit_page(tmp_path):
+    run_page(tmp_path, PAGE.with_name("audit.md"))
+    assert len(check.audit_recording(tmp_path).as_dict()["weights"]) == 6

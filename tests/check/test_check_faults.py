@@ -8,6 +8,8 @@ from check_runs import folder, record_all
 from harness.ranks import run
 from truestep import check
 
+CLIP, CLIPPERS = "--clip 0.1", ("with-norm", "in-place", "anew", "truestep")
+UNDIVIDED = f"{CLIP} --accumulate 2 --fault undivided"
 # The reference's options, then the candidate's ranks and options.
 SOUND = {
     "accumulation": ("", 1, "--accumulate 4"),
@@ -38,6 +40,15 @@ SOUND = {
     "interleaved pipeline": ("", 2, "plain_pipeline --interleaved"),
     "pipeline with tied weights": ("--tied", 2, "plain_pipeline --tied"),
     "pipeline that keeps the whole model": ("", 2, "plain_pipeline --keep-model"),
+    "divided after the backward": (CLIP, 1, f"{CLIP} --divide-after"),
+    "divided after, and clipped by hand": (CLIP, 1, f"{CLIP} --divide-after --clipper in-place"),
+    "unscaled, then clipped": (CLIP, 1, f"{CLIP} --precision scaler"),
+    "truestep": (f"--uneven {CLIP}", 2, "with_truestep --tight --hooked --scaled"),
+    "truestep spilling": (f"--uneven {CLIP}", 2, "with_truestep --spills"),
+    "truestep's clip by value": ("--uneven --fault value-clip", 1, "with_truestep --by-value"),
+    "same weights, FSDP2": ("--same-weights", 2, "--layout fsdp2 --meta --same-weights"),
+    "same weights, FSDP1": ("--same-weights", 2, "--layout fsdp1-flat --seed 1 --same-weights"),
+    "same weights, tensor parallel": ("--same-weights", 2, "--layout tp --meta --same-weights"),
 }
 # Then the first step that differs, the cause, and words that the verdict must have.
 FAULTS = {
@@ -100,13 +111,34 @@ FAULTS = {
     "a rate lost in bf16": ("--precision bfloat16", 1, "--precision bfloat16 --lr 0.0012", 1, "update", "lr is"),
     "no weight decay": ("", 1, "--decay 0", 1, "update", "weight_decay is 0 in the candidate and 0.01 in the"),
     "another optimizer": ("", 1, "--optimizer SGD", 1, "update", "SGD in the candidate"),
+    "a factor behind a clip": (CLIP, 1, UNDIVIDED, 1, "factor", "2.000"),
+    **{
+        f"a factor behind a clip {how}": (CLIP, 1, f"{UNDIVIDED} --clipper {how}", 1, "factor", "2.000")
+        for how in CLIPPERS
+    },
+    "a factor behind FSDP1's clip": (CLIP, 2, f"{UNDIVIDED} --layout fsdp1", 1, "factor", "2.000"),
+    "a factor behind FSDP2's clip": (CLIP, 2, f"{UNDIVIDED} --layout fsdp2", 1, "factor", "2.000"),
+    "a factor behind truestep's clip": (f"--uneven {CLIP}", 1, "with_truestep --factor 3", 1, "factor", "3.000"),
+    "a factor behind a clip by value": (
+        *("--uneven --fault value-clip", 1, "with_truestep --by-value --factor 3"),
+        *(1, "factor", "3.000"),
+    ),
+    "one run reaches the limit": ("--clip 5", 1, "--clip 5 --fault scale", 1, "factor", "1024"),
+    "a clip before unscale_": (CLIP, 1, f"{CLIP} --precision scaler --fault scaled-clip", 1, "clip", "before unscale_"),
+    "a clip of each microbatch": (CLIP, 1, f"{CLIP} --accumulate 2 --fault early-clip", 1, "clip", "too soon"),
+    "initialised in shards": ("--meta", 2, "--layout fsdp2 --meta", 1, "weights", "Pass --same-weights"),
+    "1 row of 40 in bf16": (
+        *("--forty --precision autocast", 1, "--forty --precision autocast --fault row-lost"),
+        *(1, "data", "39 of the reference's 40 rows"),
+    ),
     "a step too few": ("", 1, "--steps 2", 3, "steps", "took 3 steps"),
 }
+UNSEEN = (CLIP, 1, f"{UNDIVIDED} --clipper unseen")
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    home, cases = tmp_path_factory.mktemp("recordings"), [*SOUND.values(), *FAULTS.values()]
+    home, cases = tmp_path_factory.mktemp("recordings"), [*SOUND.values(), *FAULTS.values(), UNSEEN]
     runs = {(1, case[0]) for case in cases} | {case[1:3] for case in cases}
     for world in (1, 2, 4):
         run(world, record_all, home, world, sorted(line for ranks, line in runs if ranks == world), timeout=600)
@@ -132,6 +164,17 @@ def test_a_fault_is_found_and_named(verdict_on, name):
     verdict = verdict_on(*runs)
     assert (verdict.same, verdict.step, verdict.cause) == (False, step, cause), verdict
     assert words in str(verdict)
+    assert "could not have shown an error under" in str(verdict)
+
+
+def test_a_clip_that_was_not_seen_is_no_pass(verdict_on):
+    with pytest.raises(check.CheckError, match=r"could hide any factor.*did not see how the candidate clips"):
+        verdict_on(*UNSEEN)
+
+
+def test_ranks_that_never_synchronised_do_not_agree_with_themselves(home):
+    verdict = check.compare(*[folder(home, 2, "--layout ddp --fault no-sync")] * 2)
+    assert (verdict.cause, verdict.as_dict()["parameters"]) == ("copies", 19), verdict
 
 
 def test_a_sharded_run_can_be_the_reference(home):

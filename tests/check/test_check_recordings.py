@@ -46,9 +46,35 @@ def good(tmp_path):
     return train(tmp_path / "good")
 
 
-def test_a_committed_recording_still_matches_a_fresh_one(good, tmp_path):
-    assert check.compare(FIXTURE, good)
-    assert check.compare(FIXTURE, train(tmp_path / "double", scale=2)).factor == pytest.approx(2)
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_committed_recording_still_matches_a_fresh_one(name, good, tmp_path):
+    assert check.compare(FIXTURE.with_name(name), good)
+    assert check.compare(good, FIXTURE.with_name(name))
+    assert check.compare(FIXTURE.with_name(name), train(tmp_path / "double", scale=2)).factor == pytest.approx(2)
+
+
+def clipping(params):
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.01)
+
+    optimizer = torch.optim.SGD(params, lr=0.01)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def test_only_format_2_holds_the_gradient_before_the_clip(tmp_path):
+    old, new = (FIXTURE.with_name(f"format-{version}-clipped") for version in (1, 2))
+    double = train(tmp_path / "double", scale=2, make=clipping)
+    assert check.compare(new, double).factor == pytest.approx(2)
+    for pair in [(old, old), (old, double), (new, old)]:
+        with pytest.raises(check.CheckError, match=r"could hide any factor.*format 1"):
+            check.compare(*pair)
+    assert check.compare(old, FIXTURE).cause == "clip"
+
+
+def test_separate_recordings_say_that_rows_were_not_compared(good):
+    assert "Rows were not compared" in str(check.compare(FIXTURE.with_name("format-2"), good))
+    assert "Rows were not compared" not in str(check.compare(good, good))
 
 
 def test_a_recording_is_json_and_numbers(good):

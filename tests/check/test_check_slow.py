@@ -1,13 +1,10 @@
 """Stock frameworks with their real faults, and our own example in every layout. Run with `-m slow`."""
 
-import importlib.util
-import os
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-from check_runs import LOOPBACK, SCRIPTS, folder, record_all, selected, torchrun
+from check_runs import LOOPBACK, SCRIPTS, as_launched, folder, installed, record_all, selected, torchrun
 
 from harness.ranks import run
 from truestep import check
@@ -29,9 +26,30 @@ STOCK = {
     "Lightning, last window": ("--short", 1, "stock_lightning --short", "factor", "0.5000"),
     "Lightning, NaN": (GUARDED, 1, "stock_lightning --nan", "non-finite", "step 2"),
     **{f"ZeRO {n}": ("--clip 0.1", 2, f"stock_deepspeed --stage {n} --clip 0.1", None, "") for n in range(4)},
+    **{
+        f"ZeRO {n}, a factor behind its clip": (
+            *("--clip 0.1 --fault three-quarters", 2, f"stock_deepspeed --stage {n} --clip 0.1"),
+            *("factor", "1.333"),
+        )
+        for n in range(4)
+    },
+    "Lightning, a factor behind its clip": (
+        *("--clip 0.1 --fault three-quarters", 1, "stock_lightning --clip"),
+        *("factor", "1.333"),
+    ),
     **{f"ZeRO {n} in bf16": ("", 2, f"stock_deepspeed --stage {n} --bf16", None, "") for n in (1, 2, 3)},
     # It steps the optimizer on zeros when it is built, so Adam corrects its bias as for a second step: 0.744.
     "ZeRO 0 in bf16": ("", 2, "stock_deepspeed --stage 0 --bf16", "update", "0.74"),
+    **{
+        f"ZeRO {n}, same weights": (
+            "--seed 1 --same-weights",
+            2,
+            f"stock_deepspeed --stage {n} --same-weights",
+            None,
+            "",
+        )
+        for n in (2, 3)
+    },
     "DeepSpeed pipeline": ("", 2, "stock_deepspeed --pipeline", None, ""),
     "DeepSpeed, uneven tokens": ("--uneven", 2, "stock_deepspeed --stage 2 --uneven", "weighting", "mean of means"),
     "DeepSpeed, NaN": (GUARDED, 2, "stock_deepspeed --nan", "non-finite", "step 2"),
@@ -40,23 +58,6 @@ STOCK = {
     "torch.compile": ("", 1, "--compile", None, ""),
     "torch.compile under autocast": ("", 1, "--compile --precision autocast", None, ""),
 }
-PACKAGES = {"stock_accelerate": "accelerate", "stock_trainer": "accelerate", "stock_lightning": "lightning"}
-PACKAGES |= {"stock_deepspeed": "deepspeed"}
-
-
-def installed(line):
-    return importlib.util.find_spec(PACKAGES.get(line.partition(" ")[0], "torch")) is not None
-
-
-def as_launched(home, world, lines):
-    rank = str(torch.distributed.get_rank())
-    os.environ |= {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1"}
-    if world > 1:
-        os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
-    for line in lines:
-        if groups := sys.modules.get("deepspeed.utils.groups"):
-            groups.mpu = None  # A pipeline's grid would outlive its script.
-        record_all(home, world, [line])
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,9 @@ import torch
 
 from truestep._check import clips
 from truestep._check.differences import SETTING_TOLERANCE, Compared, Comparison, factor_of, norm, setting_error
-from truestep._check.recorder.sketch import HEAD, SQUARES
+from truestep._check.recorder.sketch import HEAD
 from truestep._check.recording import Recording
+from truestep._check.rows import lost, rows_of
 from truestep._check.wording import counted, decimal, factor_text, meanings, some
 
 
@@ -25,7 +26,8 @@ def _wrong(compared: list[Compared]) -> list[Compared]:
 class Case:
     def __init__(self, now: Comparison, reference: Recording, candidate: Recording) -> None:
         self._now, self._reference, self._candidate = now, reference, candidate
-        self._wrong = _wrong(now.gradients)
+        self._wrong, self._rows = _wrong(now.gradients), rows_of(now, reference, candidate)
+        self._clip_is_unknown = any(clips.is_unknown(run, now.step) for run in (reference, candidate))
         self._factor = factor_of(now.gradients)
         self._is_one_factor = bool(self._factor) and all(each.fits(self._factor or 1) for each in now.gradients)
 
@@ -36,6 +38,8 @@ class Case:
             ("non-finite", self._non_finite),
             ("copies", self._stale_copies),
         ]
+        if self._now.differs("clipped"):
+            rules += [("clip", self._clip_before_unscale), ("clip", self._clip_alone)]
         if self._now.differs("gradient") or _wrong(self._now.gradient_copies):
             rules += [
                 ("skip", self._skip),
@@ -44,6 +48,7 @@ class Case:
                 ("clip", self._clip_in_parts),
                 ("copies", self._gradient_copies),
                 ("clip", self._clip_as_factor),
+                ("clip", self._clip_too_soon),
                 ("factor", self._one_factor),
                 ("factor on some", self._some_factors),
                 ("data", self._data),
@@ -51,8 +56,16 @@ class Case:
                 ("clip", self._clip_that_turns),
                 ("weighting", self._weighting),
             ]
+        elif lost(self._now, self._rows):
+            rules += [("data", self._data)]
         rules += [("copies", self._weight_copies), ("update", self._update)]
         return next((key, words) for key, rule in rules if (words := rule()) is not None)
+
+    def of_copies(self) -> str:
+        """For a run whose copies are known to disagree."""
+        words = self._stale_copies() or self._gradient_copies() or self._weight_copies()
+        assert words is not None
+        return words
 
     def _text(self, factor: float) -> str:
         return factor_text(factor, self._candidate.world, self._now.precision.scale / 2)
@@ -64,10 +77,13 @@ class Case:
             return f"The weights of {_names(wrong)} were changed between two steps, and not alike in the two runs."
         apart = any(not torch.allclose(each.copy.start, each.pair.copies[0].start) for each in wrong)
         ranks = " The candidate's ranks do not even start like each other." if apart else ""
-        return (
-            f"Different starting weights in {_names(wrong)}.{ranks} Set the same seed on every rank before the model "
-            "is built, or load one checkpoint in both runs."
-        )
+        hint = "Set the same seed on every rank before the model is built, load one checkpoint, or pass --same-weights."
+        if any(len(copy.ranks) > 1 for each in wrong for copy in (each.copy, each.pair.reference)):
+            hint = (
+                "A model that is initialised in shards, as from the meta device, has other weights at each world size, "
+                "whatever its seed. Pass --same-weights, or load one checkpoint in both runs."
+            )
+        return f"Different starting weights in {_names(wrong)}.{ranks} {hint}"
 
     def _non_finite(self) -> str | None:
         for what, compared in (("gradient", self._now.gradients), ("update", self._now.updates)):
@@ -137,6 +153,42 @@ class Case:
                 )
         return None
 
+    def _clip_before_unscale(self) -> str | None:
+        if self._now.differs("gradient"):
+            return None
+        for name, run in (("candidate", self._candidate), ("reference", self._reference)):
+            if scale := clips.before_unscale(run, self._now.step):
+                return (
+                    f"A clip before unscale_: the {name} clips the gradient while the loss scale of {scale:g} is still "
+                    f"in it. Call scaler.unscale_(optimizer) first.{self._after_the_clip()}"
+                )
+        return None
+
+    def _clip_alone(self) -> str | None:
+        if self._now.differs("gradient"):
+            return None
+        factor = self._after_the_clip()
+        words = self._clip_in_parts() or (clips.by_norm if factor else clips.by_value)(self._now)
+        return (words or "A clip that differs: the gradients agree before it, and not after.") + factor
+
+    def _after_the_clip(self) -> str:
+        factor = factor_of(self._now.clipped)
+        if not factor or not all(each.fits(factor) for each in self._now.clipped):
+            return ""
+        return f" On every gradient, candidate ÷ reference = {self._text(factor)}."
+
+    def _clip_too_soon(self) -> str | None:
+        factors = clips.factors_by_rank(self._candidate, self._now.step).values()
+        apart = any(len(pair.copies) > 1 for pair in self._now.pairs) and max(factors, default=0) > 1.01 * min(
+            factors, default=0
+        )
+        if apart or any(clip.early for clip in clips.seen_in(self._candidate, self._now.step)):
+            return (
+                "A clip that comes too soon: the candidate clips before its ranks or its microbatches are added up. "
+                "Clip once, after the last backward and the reduction."
+            )
+        return None
+
     def _clip_in_parts(self) -> str | None:
         return clips.in_parts(self._now, self._candidate)
 
@@ -153,7 +205,7 @@ class Case:
         )
 
     def _clip_as_factor(self) -> str | None:
-        if not (self._is_one_factor and self._factor):
+        if not (self._is_one_factor and self._factor and self._clip_is_unknown) or clips.may_be_shared(self._now):
             return None
         words = clips.by_norm(self._now)
         # A gradient that lands on a round norm and on a round factor as well is more likely a plain factor.
@@ -173,6 +225,8 @@ class Case:
             hint = "Look for a sum over ranks where a mean is meant or the reverse, or for the accumulation's divisor."
         else:
             hint = "Look at what the loss is divided by: microbatches, tokens or ranks."
+        if self._now.is_clipped and not self._now.differs("clipped"):
+            hint += " The clip hides it from the optimizer for now, until a step's norm is under the limit."
         return f"One factor on every gradient: candidate ÷ reference = {self._text(self._factor)}. {hint}"
 
     def _some_factors(self) -> str | None:
@@ -194,33 +248,14 @@ class Case:
             f"{agree} Look for parameters that are reduced or clipped apart, such as experts or a stage."
         )
 
-    def _rows(self) -> tuple[int, int, int] | None:
-        """How many rows the reference saw, how many of those the candidate did not, and how many others it saw."""
-        if self._reference.key is None or self._reference.key != self._candidate.key:
-            return None
-        sides = []
-        for run in (self._reference, self._candidate):
-            lists = [seen.rows for seen in run.seen[self._now.step].values()]
-            if None in lists or not any(lists):
-                return None
-            sides.append({tuple(row) for rows in lists for row in rows or ()})
-        ours, theirs = sides
-        our_hashes, their_hashes = ({value for row in side for value in row} for side in sides)
-        absent = sum(their_hashes.isdisjoint(row) for row in ours)
-        # Later stages of a pipeline take activations for rows.
-        staged = any(sum(len(copy.ranks) for copy in pair.copies) < self._candidate.world for pair in self._now.pairs)
-        return len(ours), absent, 0 if staged else sum(our_hashes.isdisjoint(row) for row in theirs)
-
     def _data(self) -> str | None:
-        if (rows := self._rows()) is None or not (rows[1] or rows[2]):
+        if (rows := self._rows) is None or not (rows.absent or rows.extra):
             return None
-        total, absent, extra = rows
         lists = [seen.rows for seen in self._candidate.seen[self._now.step].values()]
         hint = "Give both runs the same global batch: its size, the sampler, the shuffle and their seeds."
         if len(lists) > 1 and all(each == lists[0] for each in lists):
             hint = "Every rank of the candidate saw the same rows: if they are data parallel, each needs its own share."
-        others = f", and {counted(extra, 'other')}" if extra else ""
-        return f"Different data: the candidate saw {total - absent} of the reference's {total} rows{others}. {hint}"
+        return f"Different data: {rows.words()}. {hint}"
 
     def _dropout(self) -> str | None:
         runs = {"reference": self._reference, "candidate": self._candidate}
@@ -232,6 +267,8 @@ class Case:
         return None
 
     def _clip_that_turns(self) -> str | None:
+        if not self._clip_is_unknown:
+            return None
         if words := clips.by_value(self._now):
             return words
         words = clips.by_norm(self._now)
@@ -240,15 +277,13 @@ class Case:
         )
 
     def _weighting(self) -> str:
-        if self._rows() is None:
+        if self._rows is None or not self._rows.compared:
             start = "The gradients point apart. Rows were not compared, so the data may differ, or its weights may"
         else:
             start = "The same rows went in, but they are weighted differently"
-        sizes = (
-            sum(float(self._now.both(each)[side].gradient[SQUARES]) for each in self._now.gradients) for side in (0, 1)
-        )
-        ours, theirs = sizes
-        size = f" The candidate's norm is {decimal(math.sqrt(theirs / ours))} of the reference's." if ours else ""
+        ours = math.hypot(*(norm(each.ours) for each in self._now.gradients))
+        theirs = math.hypot(*(norm(each.theirs) for each in self._now.gradients))
+        size = f" The candidate's norm is {decimal(theirs / ours)} of the reference's." if ours else ""
         return (
             f"{start}: look for a mean of means over ranks or microbatches with unequal token counts, or a microbatch "
             f"whose gradient is lost.{size} Other labels, another loss or batch normalisation look the same."

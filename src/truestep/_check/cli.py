@@ -19,8 +19,10 @@ from truestep._check.recorder.errors import CheckError, printable
 
 _SAME, _DIFFERENT, _COULD_NOT = 0, 1, 2
 _STATUS = "Exit status: 0 the same, 1 different, 2 could not compare."
+_AUDIT_STATUS = "Exit status: 0 passed, 1 a fault, 2 could not check the weights."
 _EXAMPLE = """\
-example:
+examples:
+  truestep audit -- torchrun --nproc-per-node 8 train.py
   truestep check --reference 'python train.py --batch 8' \\
                  --candidate 'torchrun --nproc-per-node 2 train.py --batch 4'
 """
@@ -35,28 +37,37 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="action", required=True)
-    both, record, compare = (
+    audit, both, record, compare = (
         commands.add_parser(name, help=text, description=f"{text.capitalize()}.", epilog=epilog)
         for name, text, epilog in (
+            ("audit", "run one command and check the weight of every target in its first steps", _AUDIT_STATUS),
             ("check", "run two commands and compare their first optimizer steps", _STATUS),
             ("record", "run one command and record its first optimizer steps", "Exit status: 0 recorded, 2 could not."),
             ("compare", "compare two recordings", _STATUS),
         )
     )
+    audit.add_argument("command", nargs="*", metavar="COMMAND", help="in quotes, or its words after --")
+    audit.add_argument("--out", type=Path, metavar="DIR", help="keep the recording in this new or empty folder")
+    audit.add_argument("--recording", type=Path, metavar="DIR", help="audit what `record --audit` has left here")
+    audit.set_defaults(plot=None)
     both.add_argument("--reference", required=True, metavar="COMMAND", help="the run to trust, usually one process")
     both.add_argument("--candidate", required=True, metavar="COMMAND", help="the run to test, on the same global batch")
     both.add_argument("--out", type=Path, metavar="DIR", help="keep the two recordings in this new or empty folder")
     record.add_argument("command", nargs="+", metavar="COMMAND", help="in quotes, or its words after --")
     record.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    record.add_argument("--audit", action="store_true", help="also record what `audit --recording` needs")
     compare.add_argument("reference", type=Path, help="the recording to trust")
     compare.add_argument("candidate", type=Path, help="the recording to test")
-    for add in (both.add_argument, record.add_argument):
+    for add in (audit.add_argument, both.add_argument, record.add_argument):
         add("--steps", type=int, default=3, metavar="N", help="optimizer steps to record (%(default)s)")
         add("--timeout", type=float, default=600, metavar="SECONDS", help="for each command (%(default)s)")
+    for add in (both.add_argument, record.add_argument):
+        add("--same-weights", action="store_true", help="fill the parameters from one seed, by name and global index")
     for add in (both.add_argument, compare.add_argument):
         add("--tolerance", type=float, metavar="ERROR", help="a gradient's relative error (follows the compute dtype)")
-        add("--json", type=Path, metavar="FILE", help="write the verdict to this new file; - prints it instead")
         add("--plot", type=Path, metavar="FILE", help="draw it in this new .png, .svg or .pdf file")
+    for add in (audit.add_argument, both.add_argument, compare.add_argument):
+        add("--json", type=Path, metavar="FILE", help="write the verdict to this new file; - prints it instead")
     return parser
 
 
@@ -79,15 +90,26 @@ def _write(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def _command(args: argparse.Namespace) -> launch.Command:
+    command: launch.Command = args.command[0] if len(args.command) == 1 else args.command
+    return command
+
+
 def _act(args: argparse.Namespace) -> int:
     if args.action == "record":
-        command = args.command[0] if len(args.command) == 1 else args.command
-        check.record(command, args.out, steps=args.steps, timeout=args.timeout, progress=True)
+        options = {name: getattr(args, name) for name in ("steps", "timeout", "same_weights", "audit")}
+        check.record(_command(args), args.out, progress=True, **options)
         print(f"Recorded in {printable(str(args.out))}")
         return _SAME
     _check_outputs(args)
-    if args.action == "check":
-        options = {name: getattr(args, name) for name in ("steps", "timeout", "tolerance", "out")}
+    if args.action == "audit" and args.recording:
+        if args.command or args.out:
+            raise CheckError("--recording audits a run that is over. It takes no command and no --out.")
+        verdict = check.audit_recording(args.recording)
+    elif args.action == "audit":
+        verdict = check.audit(_command(args), steps=args.steps, timeout=args.timeout, out=args.out, progress=True)
+    elif args.action == "check":
+        options = {name: getattr(args, name) for name in ("steps", "timeout", "tolerance", "same_weights", "out")}
         verdict = check.run(args.reference, args.candidate, progress=True, **options)
     else:
         verdict = check.compare(args.reference, args.candidate, tolerance=args.tolerance)

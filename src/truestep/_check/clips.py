@@ -1,4 +1,4 @@
-"""Recognising a clip by what it leaves behind, a gradient whose norm is a round number, whoever did the clipping."""
+"""Telling how two runs clip: from what the recorder saw, or else from a gradient whose norm is a round number."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import math
 
 import torch
 
-from truestep._check.differences import Comparison
+from truestep._check.differences import Comparison, factor_of
+from truestep._check.matching import Pair
+from truestep._check.recorder.precision import coarsest
 from truestep._check.recorder.sketch import HEAD, PEAK, SQUARES
-from truestep._check.recording import Copy, Recording
+from truestep._check.recording import Clip, Copy, Recording
+from truestep._check.wording import decimal, meanings
 
 _ROUND = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9, 10)
 
@@ -31,20 +34,85 @@ def _times(sizes: list[float], size: float, tolerance: float) -> int:
     return sum(math.isclose(other, size, rel_tol=tolerance) for other in sizes)
 
 
-def _sides(now: Comparison) -> tuple[list[Copy], list[Copy]]:
-    return [pair.reference for pair in now.pairs], [pair.copies[0] for pair in now.pairs]
+def _sides(pairs: list[Pair]) -> tuple[list[Copy], list[Copy]]:
+    return [pair.reference for pair in pairs], [pair.copies[0] for pair in pairs]
 
 
-def _steps(copies: list[Copy], now: Comparison) -> range:
-    return range(1, max(now.step, *(len(copy.steps) for copy in copies)) + 1)
+def _steps(copies: list[Copy], step: int) -> range:
+    return range(1, max(step, *(len(copy.steps) for copy in copies)) + 1)
 
 
-def _norms(copies: list[Copy], now: Comparison) -> list[float]:
-    return [math.sqrt(sum(float(copy.at(n).gradient[SQUARES]) for copy in copies)) for n in _steps(copies, now)]
+def _norms(copies: list[Copy], step: int) -> list[float]:
+    return [math.sqrt(sum(float(copy.at(n).gradient[SQUARES]) for copy in copies)) for n in _steps(copies, step)]
 
 
-def _peaks(copies: list[Copy], now: Comparison) -> list[float]:
-    return [max(float(copy.at(n).gradient[PEAK]) for copy in copies) for n in _steps(copies, now)]
+def _peaks(copies: list[Copy], step: int) -> list[float]:
+    return [max(float(copy.at(n).gradient[PEAK]) for copy in copies) for n in _steps(copies, step)]
+
+
+def seen_in(run: Recording, step: int) -> list[Clip]:
+    return [clip for seen in run.seen[step].values() for clip in seen.clips]
+
+
+def is_unknown(run: Recording, step: int) -> bool:
+    """Whether the gradients may have been clipped without the recorder seeing it."""
+    kinds = {clip.by for clip in seen_in(run, step)}
+    return "unknown" in kinds and kinds.isdisjoint({"library", "policy", "hand"})
+
+
+def sits_on_limit(run: Recording, copies: list[Copy], step: int) -> bool:
+    tolerance = min(coarsest(copy.stored for copy in copies if copy.steps).scale, 0.02) / 2
+    # In 16 bits the largest element has few values to choose from.
+    by_peak = coarsest(run.dtypes).scale < 0.01 and _limit(_peaks(copies, step), step, 0) is not None
+    return by_peak or _limit(_norms(copies, step), step, tolerance) is not None
+
+
+def _was_clipped(run: Recording, step: int) -> bool:
+    return any(seen.squares != seen.unclipped_squares for seen in run.seen[step].values())
+
+
+def unseen(pairs: list[Pair], reference: Recording, candidate: Recording, step: int) -> str | None:
+    """Why a run's gradient before its clip is not known, if it seems to have been clipped."""
+    sides = _sides(pairs)
+    is_as_large = math.isclose(*(_norms(side, step)[step - 1] for side in sides), rel_tol=0.01)
+    for name, run, other, copies in zip(
+        ("reference", "candidate"), (reference, candidate), (candidate, reference), sides, strict=True
+    ):
+        if not is_unknown(run, step) or (is_as_large and not (is_unknown(other, step) or _was_clipped(other, step))):
+            continue
+        if sits_on_limit(run, copies, step) or (is_as_large and _was_clipped(other, step)):
+            if run.version == 1:
+                return f"the {name} is of format 1, which holds the gradient after the clip only. Record it again"
+            return f"the recorder did not see how the {name} clips. Raise the limit in both runs"
+    return None
+
+
+def in_doubt(now: Comparison, reference: Recording, candidate: Recording) -> str | None:
+    """Why a difference before the clip may be none: a script that clips by hand may divide in the same product."""
+    clips = seen_in(reference, now.step) + seen_in(candidate, now.step)
+    if {each.what for each in now.differences if each.differs} != {"gradient"} or all(c.by != "hand" for c in clips):
+        return None
+    factor = factor_of(now.gradients)
+    if not factor or not all(each.fits(factor) for each in now.gradients):
+        return None
+    most = max(reference.world, candidate.world) * max(clip.backwards for clip in clips) * (1 + now.least_factor)
+    is_usual = meanings(factor, candidate.world, now.least_factor / 2) and 1 / most <= factor <= most
+    if is_usual and sits_on_limit(candidate, _sides(now.pairs)[1], now.step):
+        return None
+    return (
+        f"before the script's own multiplication, candidate ÷ reference = {decimal(factor)}. That is a fault unless "
+        "the multiplication also divides by a count. Divide and clip in two statements, or raise the limit in both runs"
+    )
+
+
+def before_unscale(run: Recording, step: int) -> float | None:
+    """The loss scale that was in a gradient when it was clipped."""
+    return next((clip.scale for clip in seen_in(run, step) if clip.scale != 1), None)
+
+
+def factors_by_rank(run: Recording, step: int) -> dict[int, float]:
+    seen = run.seen[step].items()
+    return {rank: math.sqrt(each.squares / each.unclipped_squares) for rank, each in seen if each.unclipped_squares}
 
 
 def _tolerance(now: Comparison) -> float:
@@ -53,8 +121,8 @@ def _tolerance(now: Comparison) -> float:
 
 def is_constant(now: Comparison) -> bool:
     """Whether the reference's gradient is the same in every step, so that a steady norm is no sign of a clip."""
-    params = _sides(now)[0]
-    first, *later = (torch.cat([param.at(n).gradient[HEAD:] for param in params]) for n in _steps(params, now))
+    params = _sides(now.pairs)[0]
+    first, *later = (torch.cat([param.at(n).gradient[HEAD:] for param in params]) for n in _steps(params, now.step))
     return all(bool((other - first).norm() <= 1e-4 * first.norm()) for other in later)
 
 
@@ -69,18 +137,25 @@ def _told(what: str, ours: list[float], theirs: list[float], now: Comparison) ->
 
 
 def by_norm(now: Comparison) -> str | None:
-    ours, theirs = _sides(now)
-    return _told("norm", _norms(ours, now), _norms(theirs, now), now)
+    ours, theirs = _sides(now.pairs)
+    return _told("norm", _norms(ours, now.step), _norms(theirs, now.step), now)
+
+
+def may_be_shared(now: Comparison) -> bool:
+    """Whether one run sits on a limit that the other stays under, and so may have too."""
+    norms = sorted((_norms(side, now.step) for side in _sides(now.pairs)), key=lambda each: each[now.step - 1])
+    lower, higher = (_limit(each, now.step, _tolerance(now)) for each in norms)
+    return lower is None and higher is not None
 
 
 def by_value(now: Comparison) -> str | None:
-    ours, theirs = _sides(now)
-    return _told("largest element", _peaks(ours, now), _peaks(theirs, now), now)
+    ours, theirs = _sides(now.pairs)
+    return _told("largest element", _peaks(ours, now.step), _peaks(theirs, now.step), now)
 
 
 def in_parts(now: Comparison, candidate: Recording) -> str | None:
     """A rank's own gradients sit on the limit that the whole gradient should."""
-    ours, theirs = (_norms(side, now) for side in _sides(now))
+    ours, theirs = (_norms(side, now.step) for side in _sides(now.pairs))
     tolerance = _tolerance(now)
     limit = _limit(ours, now.step, tolerance)
     if limit is None or theirs[now.step - 1] <= limit * (1 + tolerance) or is_constant(now):

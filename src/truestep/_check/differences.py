@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ SETTING_TOLERANCE = 1e-6
 class Difference:
     parameter: str
     step: int
-    # "weights", "gradient", "update" or "copies".
+    # "weights", "gradient", "clipped", "update" or "copies".
     what: str
     # The L2 distance over the reference's norm, and the most that counts as rounding.
     error: float
@@ -97,9 +98,12 @@ def _worst(differences: list[Difference]) -> list[Difference]:
 
 
 class Comparison:
-    """One step. `earlier` is the step before, whose rounding this one inherits."""
+    """One step. `earlier` is the step before, whose rounding this one inherits.
 
-    def __init__(self, pairs: list[Pair], precision: Precision, earlier: Comparison | None) -> None:
+    `gradients` are from before the clip, unless that is not `known` of both runs. `clipped` are the optimizer's.
+    """
+
+    def __init__(self, pairs: list[Pair], precision: Precision, earlier: Comparison | None, *, known: bool) -> None:
         self.pairs, self.precision, self.earlier = pairs, precision, earlier
         self.step: int = earlier.step + 1 if earlier else 1
         self._slack: float = earlier._slack + _SENSITIVITY * earlier._drift() if earlier else 0.0
@@ -108,18 +112,31 @@ class Comparison:
         # An optimizer that steps less often than another has fewer steps in a recording.
         every = [(pair, copy) for pair in pairs for copy in pair.copies]
         trained = [(pair, copy) for pair, copy in every if self._is_recorded(pair.reference, copy)]
-        stepped = [pair.reference for pair in pairs if len(pair.reference.steps) >= self.step]
-        squares = sum(float(param.at(self.step).gradient[SQUARES]) for param in stepped)
-        self._typical = math.sqrt(squares / max(sum(param.elements for param in stepped), 1))
         self.weights = [self._weights(*each) for each in (trained if earlier else every)]
-        self.gradients = [self._gradient(*each) for each in trained]
-        self.updates = [self._update(each) for each in self.gradients]
-        self.gradient_copies, self.weight_copies = _copies(self.gradients), _copies(self.updates)
+        self.gradients = self.clipped = self._gradients(trained, lambda taken: taken.gradient)
+        self.is_clipped = known and not all(
+            taken.unclipped.equal(taken.gradient) for each in self.clipped for taken in self.both(each)
+        )
+        if self.is_clipped:
+            self.gradients = self._gradients(trained, lambda taken: taken.unclipped)
+        self.updates = [self._update(each) for each in self.clipped]
+        self.gradient_copies, self.weight_copies = _copies(self.clipped), _copies(self.updates)
         self.followers = [each for pair in pairs for each in self._followers(pair)]
         kinds = {"weights": self.weights, "gradient": self.gradients, "update": self.updates}
+        kinds["clipped"] = self.clipped if self.is_clipped else []
         kinds["copies"] = self.gradient_copies + self.weight_copies + self.followers
         found = [each.difference(self.step, what) for what, compared in kinds.items() for each in compared]
         self.differences = _worst(found) + self._whole_model()
+
+    @property
+    def least_error(self) -> float:
+        """The relative error in a gradient that would have shown."""
+        return self.precision.tolerance + self._slack
+
+    @property
+    def least_factor(self) -> float:
+        """How far from 1 a factor on the whole gradient must be to show."""
+        return self.precision.scale + self._slack
 
     def _is_recorded(self, param: Copy, copy: Copy) -> bool:
         counts = len(param.steps), len(copy.steps)
@@ -164,11 +181,17 @@ class Comparison:
                 found.append(Compared(pair, copy, before[HEAD:], nearest[HEAD:], allowed))
         return found
 
-    def _gradient(self, pair: Pair, copy: Copy) -> Compared:
-        ours, theirs = (each.at(self.step).gradient[HEAD:] for each in (pair.reference, copy))
-        relative = self.precision.tolerance + self._slack
-        noise = (self.precision.noise + self._slack) * self._typical * math.sqrt(copy.elements)
-        size = math.sqrt(float(pair.reference.at(self.step).gradient[SQUARES]))
+    def _gradients(self, trained: list[tuple[Pair, Copy]], pick: Callable[[Taken], torch.Tensor]) -> list[Compared]:
+        stepped = [pair.reference for pair in self.pairs if len(pair.reference.steps) >= self.step]
+        squares = sum(float(pick(param.at(self.step))[SQUARES]) for param in stepped)
+        typical = math.sqrt(squares / max(sum(param.elements for param in stepped), 1))
+        return [self._gradient(pair, copy, pick, typical) for pair, copy in trained]
+
+    def _gradient(self, pair: Pair, copy: Copy, pick: Callable[[Taken], torch.Tensor], typical: float) -> Compared:
+        ours, theirs = (pick(each.at(self.step))[HEAD:] for each in (pair.reference, copy))
+        relative = self.least_error
+        noise = (self.precision.noise + self._slack) * typical * math.sqrt(copy.elements)
+        size = math.sqrt(float(pick(pair.reference.at(self.step))[SQUARES]))
         compared = Compared(pair, copy, ours, theirs, relative * size)
         # Noise does not point the reference's way, so a multiple of a gradient is wrong however small both are.
         factor = compared.factor
@@ -182,7 +205,7 @@ class Comparison:
         error = self._worst_error[copy] = max(self._worst_error.get(copy, 0.0), error if error < math.inf else 0.0)
         faint = max(float(ours.gradient[FAINT]), float(theirs.gradient[FAINT])) / copy.elements
         faint = self._faint[copy] = max(self._faint.get(copy, 0.0), faint)
-        relative, size = self.precision.tolerance + self._slack, norm(ours.update)
+        relative, size = self.least_error, norm(ours.update)
         # A gradient that differs is reported itself, and earns the update no allowance.
         if gradient.fits() and ours.settings.get("optimizer") == "SGD":
             relative += 2 * error
@@ -202,9 +225,9 @@ class Comparison:
     def _whole_model(self) -> list[Difference]:
         """Sizes, which rounding changes much less than it does directions, and the optimizer's settings themselves."""
         found = []
-        if (factor := factor_of(self.gradients)) is not None:
-            allowed = self.precision.scale + self._slack
-            found.append(Difference(WHOLE_MODEL, self.step, "gradient", abs(factor - 1), allowed, factor, ()))
+        for what, compared in (("gradient", self.gradients), ("clipped", self.clipped if self.is_clipped else [])):
+            if (factor := factor_of(compared)) is not None:
+                found.append(Difference(WHOLE_MODEL, self.step, what, abs(factor - 1), self.least_factor, factor, ()))
         ours = math.hypot(*(norm(each.ours) for each in self.updates))
         theirs = math.hypot(*(norm(each.theirs) for each in self.updates))
         if ours:

@@ -84,13 +84,13 @@ def _unmatched(mapping: Mapping, params: list[Copy], copies: list[Copy]) -> tupl
 
 
 def _distinct(reference: Recording) -> list[Copy]:
-    """One copy of each of the reference's parameters. Those that disagree are taken for different parameters."""
-    tolerance = coarsest(reference.dtypes).tolerance
+    """One copy of each of the reference's parameters. Those that disagree are different ones, but on replicas."""
+    tolerance, others = coarsest(reference.dtypes).tolerance, set(map(id, disputed(reference)))
     trained = {(copy.names[0], copy.shape) for copy in reference.copies if copy.steps}
     groups: dict[object, list[Copy]] = collections.defaultdict(list)
     params = []
     for copy in reference.copies:
-        if copy.elements == 0 or (not copy.steps and (copy.names[0], copy.shape) in trained):
+        if copy.elements == 0 or id(copy) in others or (not copy.steps and (copy.names[0], copy.shape) in trained):
             continue
         # A weight tied across stages has two names, but all biases start as zeros.
         squares = float(copy.start[SQUARES])
@@ -103,6 +103,34 @@ def _distinct(reference: Recording) -> list[Copy]:
         else:
             twin.names += [name for name in copy.names if name not in twin.names]
     return params
+
+
+def replicas(run: Recording) -> list[list[tuple[Copy, Copy]]]:
+    """For each set of ranks that holds the same model as an earlier one, its copies beside that one's.
+
+    Stages and experts may have the same names too. But they do not all start alike, and either some of their
+    gradients agree, or they are given another's activations.
+    """
+    tolerance = coarsest(run.dtypes).tolerance
+    held: dict[tuple[int, ...], list[Copy]] = collections.defaultdict(list)
+    for copy in run.copies:
+        held[copy.ranks] += [copy] if copy.steps and copy.elements else []
+    firsts: dict[object, list[Copy]] = {}
+    found = []
+    for ranks, copies in held.items():
+        first = firsts.setdefault(tuple((copy.names[0], copy.shape) for copy in copies), copies)
+        both = [] if first is copies else list(zip(first, copies, strict=True))
+        staged = both and any(run.seen[1][rank].is_later_stage for rank in (*ranks, *first[0].ranks))
+        agree = {_close(a.at(1).gradient, b.at(1).gradient, tolerance) for a, b in both if a.at(1).gradient.any()}
+        if both and (all(_start_alike(a, b) for a, b in both) or (not staged and len(agree) == 1)):
+            found.append(both)
+    return found
+
+
+def disputed(run: Recording) -> list[Copy]:
+    """The copies that disagree with their first replica's."""
+    tolerance = coarsest(run.dtypes).tolerance
+    return [copy for both in replicas(run) for first, copy in both if not _agree(first, copy, tolerance)]
 
 
 def _agree(first: Copy, second: Copy, tolerance: float) -> bool:

@@ -17,6 +17,7 @@ _PARAMETERS, _LABEL = 30, 60
 _MARKS = {
     "weights": ("s", "#0072b2"),
     "gradient": ("o", "#d55e00"),
+    "clipped": ("D", "#e69f00"),
     "update": ("^", "#009e73"),
     "copies": ("x", "#cc79a7"),
 }

@@ -22,6 +22,8 @@ class Taken(NamedTuple):
     before: torch.Tensor
     gradient: torch.Tensor
     after: torch.Tensor
+    # The gradient again, where no clip was seen.
+    unclipped: torch.Tensor
     has_gradient: bool
     settings: dict[str, Any]
 
@@ -52,7 +54,22 @@ class Copy:
         if step <= len(self.steps):
             return self.steps[step - 1]
         last = self.steps[-1].after if self.steps else self.start
-        return Taken(last, torch.zeros_like(last), last, False, {})
+        return Taken(last, torch.zeros_like(last), last, torch.zeros_like(last), False, {})
+
+
+class Clip(NamedTuple):
+    """What one rank saw of the clip before one call of an optimizer."""
+
+    # "library", "policy" (of truestep's step), "hand", "nobody" or "unknown".
+    by: str = "unknown"
+    # What a library's clip was told.
+    limit: float | None = None
+    norm: float | None = None
+    # The loss scale that the gradient still had.
+    scale: float = 1.0
+    # Whether there was also a clip between two backwards.
+    early: bool = False
+    backwards: int = 1
 
 
 @dataclasses.dataclass
@@ -62,14 +79,65 @@ class Seen:
     rows: list[list[int]] | None = dataclasses.field(default_factory=list)
     random: bool = False
     skips: int = 0
+    # Whether its model was given another's activations.
+    is_later_stage: bool = False
+    clips: list[Clip] = dataclasses.field(default_factory=list)
     # Of the gradients that it holds.
     squares: float = 0.0
+    unclipped_squares: float = 0.0
+
+
+class Backward(NamedTuple):
+    # By parameter, the buckets of its own gradient.
+    gradients: dict[str, torch.Tensor]
+    calls: list[Call]
+    # The names of the parts of its loss that show no targets.
+    fused: list[str]
+    # Why its gradient is not that of its rank's rows alone.
+    obstacle: str
+    # GradScaler's.
+    scale: float
+    # A checksum of what went into the model and the loss.
+    inputs: int | None
+
+
+class Call(NamedTuple):
+    """A loss call, as the recorder describes it. `mass` is the sum of the weights that one backward handed it."""
+
+    site: int
+    line: str
+    through: str
+    reduction: str
+    by_hand: bool
+    targets: float
+    sizes: list[int]
+    value: float | None
+    sequences: int
+    number: int
+    forward: int
+    rows: int
+    mass: float = 0.0
+
+
+@dataclasses.dataclass
+class Turn:
+    """For an audit: one call of an optimizer on one rank, and what that rank did since the last call of any."""
+
+    backwards: list[Backward]
+    # Also those that no backward reached.
+    calls: list[Call]
+    in_backward: bool
+    # By parameter: which of its steps this is, and what the clip multiplied its gradient by.
+    steps: dict[str, int] = dataclasses.field(default_factory=dict)
+    factors: dict[str, float] = dataclasses.field(default_factory=dict)
+    clip: Clip = dataclasses.field(default_factory=Clip)
 
 
 class Recording:
     def __init__(self, folder: Path, files: dict[Path, archive.RankFile], width: int) -> None:
         self.dtypes: set[str] = set()
         self.seen: dict[int, dict[int, Seen]] = collections.defaultdict(lambda: collections.defaultdict(Seen))
+        self.turns: dict[int, list[Turn]] = {}
         parts: dict[object, list[Copy]] = collections.defaultdict(list)
         runs, keys, ranks = set(), set(), []
         for path, file in files.items():
@@ -107,10 +175,14 @@ class Recording:
         described: list[dict[str, Any]] = []
         parts: dict[int, Copy] = {}
         for frame, values in file.frames:
+            if "backwards" in frame:
+                self.turns.setdefault(rank, []).append(_turn(frame, values, width))
+                continue
             described += frame["parts"]
-            sketches = narrowed(values.view(len(frame["entries"]), 3, HEAD + frame["width"]), width)
-            for (number, step, has_gradient, settings), three in zip(frame["entries"], sketches, strict=True):
-                before, gradient, after = three
+            kinds = [0, 1, 2, 1] if file.header["version"] == 1 else [0, 1, 2, 3]
+            sketches = narrowed(values.view(len(frame["entries"]), max(kinds) + 1, HEAD + frame["width"]), width)
+            for (number, step, has_gradient, setting), four in zip(frame["entries"], sketches[:, kinds], strict=True):
+                before, gradient, after, unclipped = four
                 if number not in parts:
                     parts[number] = _part(described[number], rank, before)
                 if watched := int(frame.get("watched", 0)):
@@ -118,8 +190,16 @@ class Recording:
                 if step:
                     part = parts[number]
                     part.start = part.start if part.steps else before
-                    part.steps.append(Taken(before, gradient, after, has_gradient, dict(frame["settings"][settings])))
+                    part.steps.append(
+                        Taken(before, gradient, after, unclipped, has_gradient, dict(frame["settings"][setting]))
+                    )
                     self.seen[step][rank].squares += float(gradient[SQUARES])
+                    self.seen[step][rank].unclipped_squares += float(unclipped[SQUARES])
+                if step and rank in self.turns:
+                    turn, name = self.turns[rank][-1], parts[number].names[0]
+                    turn.steps[name], turn.clip = int(step), Clip(**frame["seen"]["clip"])
+                    if unclipped[SQUARES] > 0:
+                        turn.factors[name] = math.sqrt(gradient[SQUARES] / unclipped[SQUARES])
             if frame["seen"] and frame["entries"]:
                 self._note(self.seen[max(entry[1] for entry in frame["entries"])][rank], frame["seen"])
         return list(parts.values())
@@ -129,6 +209,19 @@ class Recording:
         seen.rows = None if seen.rows is None or new["rows"] is None else seen.rows + new["rows"]
         seen.random |= bool(new["random"])
         seen.skips = max(seen.skips, int(new["skips"]))
+        # Format 1 shows only whether the rows were integers, which have two checksums. Activations are not.
+        seen.is_later_stage |= bool(new.get("stage", not new["rows"] or len(new["rows"][0]) == 1))
+        seen.clips.append(Clip(**new.get("clip", {})))
+
+
+def _turn(frame: dict[str, Any], values: torch.Tensor, width: int) -> Turn:
+    counts = [len(each["names"]) for each in frame["backwards"]]
+    sketches = narrowed(values.view(sum(counts), HEAD + frame["width"]), width)[:, HEAD:] if values.numel() else values
+    backwards = []
+    for each, own in zip(frame["backwards"], sketches.split(counts) if counts else (), strict=True):
+        gradients, calls = dict(zip(each["names"], own, strict=True)), [Call(**call) for call in each["calls"]]
+        backwards.append(Backward(gradients, calls, *(each[name] for name in Backward._fields[2:])))
+    return Turn(backwards, [Call(**call) for call in frame["calls"]], bool(frame["in_backward"]))
 
 
 def _part(described: dict[str, Any], rank: int, start: torch.Tensor) -> Copy:
@@ -161,8 +254,8 @@ def _joined(parts: list[Copy]) -> Copy:
         return first
     steps = []
     for step in range(1, max(len(part.steps) for part in parts) + 1):
-        before, gradient, after, has_gradient, settings = zip(*(part.at(step) for part in parts), strict=True)
-        sums = _sum([*before]), _sum([*gradient]), _sum([*after])
+        before, gradient, after, unclipped, has_gradient, settings = zip(*(p.at(step) for p in parts), strict=True)
+        sums = _sum([*before]), _sum([*gradient]), _sum([*after]), _sum([*unclipped])
         steps.append(Taken(*sums, any(has_gradient), max(settings, key=len)))
     watched = {
         step: [_sum([*pieces]) for pieces in zip(*(part.watched[step] for part in parts), strict=True)]
@@ -185,12 +278,12 @@ def _files(folder: Path) -> dict[Path, archive.RankFile]:
     return {path: archive.read(path) for path in paths}
 
 
-def read_both(reference: Path, candidate: Path) -> tuple[Recording, Recording]:
+def read(*folders: Path) -> list[Recording]:
     """With sketches of one width."""
-    first, second = _files(reference), _files(candidate)
-    width = min((file.width for file in (*first.values(), *second.values())), default=1)
-    both = Recording(reference, first, width), Recording(candidate, second, width)
-    for folder, recording in zip((reference, candidate), both, strict=True):
+    files = [_files(folder) for folder in folders]
+    width = min(file.width for each in files for file in each.values())
+    recordings = [Recording(folder, each, width) for folder, each in zip(folders, files, strict=True)]
+    for folder, recording in zip(folders, recordings, strict=True):
         if not recording.steps:
             raise CheckError(f"In {str(folder)!r} no optimizer stepped a parameter that requires a gradient.")
-    return both
+    return recordings

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 
@@ -14,13 +14,26 @@ def decimal(number: float) -> str:
     return f"{number:.{min(max(3 - math.floor(math.log10(abs(number)) + 1e-4), 1), 30)}f}"
 
 
+def percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """`sides` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
 def some(items: Iterable[object], most: int = 3) -> str:
     texts = [*map(str, dict.fromkeys(items))]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def meanings(factor: float, world: int, tolerance: float) -> list[str]:

@@ -21,8 +21,9 @@ def parse(argv):
     for name, default in {"steps": 3, "accumulate": 1, "seed": 0, "lr": 1e-3, "clip": 0.0, "dropout": 0.0}.items():
         parser.add_argument(f"--{name}", default=default, type=type(default))
     parser.add_argument("--token")
+    parser.add_argument("--clipper", default="")
     parser.add_argument("--decay", type=float)
-    for name in ("uneven", "tied", "compile", "closure", "guard", "short", "owners"):
+    for name in ("uneven", "tied", "compile", "closure", "guard", "short", "owners", "meta", "divide-after", "forty"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args(argv)
 
@@ -89,6 +90,9 @@ def backward(model, args, index, place, scaler):
     tokens, labels = plain_model.rows(index + 100 * (fault == "shuffled"), args.uneven)
     if args.short and index == 2:
         tokens, labels = tokens[:4], labels[:4]
+    if args.forty:
+        batches = (plain_model.rows(5 * index + part) for part in range(5))
+        tokens, labels = (torch.cat(each)[fault == "row-lost" :] for each in zip(*batches, strict=True))
     count = (labels != -100).sum()
     share = 0 if fault == "no-sampler" else rank
     pieces = zip(*(each.chunk(world)[share].chunk(args.accumulate) for each in (tokens, labels)), strict=True)
@@ -100,12 +104,34 @@ def backward(model, args, index, place, scaler):
         with model.no_sync() if quiet else contextlib.nullcontext():
             with torch.autocast("cpu", low, enabled=low is not None):
                 logits = (model.module if fault == "bypass" else model)(inputs)
-            loss = plain_model.loss(logits, targets, "sum") * world / count
+            loss = plain_model.loss(logits, targets, "sum") * world / (1 if args.divide_after else count)
             if fault == "mean-of-means":
                 loss = plain_model.loss(logits, targets) / args.accumulate
             factors = {"undivided": args.accumulate, "twice": 1 / world, "scale": 1024, "three-quarters": 0.75}
             factors |= {"short-window": 0.5 if index == 2 else 1, "nan": torch.nan if index == 1 else 1}
             scaler.scale(loss * factors.get(fault, 1)).backward()
+        if fault == "early-clip":
+            nn.utils.clip_grad_norm_(model.parameters(), args.clip)
+    for param in model.parameters() if args.divide_after else ():
+        param.grad /= count
+
+
+def clip_otherwise(params, how, limit):
+    norm = nn.utils.get_total_norm([param.grad for param in params])
+    factor = (limit / (norm + 1e-6)).clamp(max=1)
+    if how == "with-norm":
+        nn.utils.clip_grads_with_norm_(params, limit, norm)
+    elif how == "truestep":
+        import truestep
+
+        truestep.clip_grad_norm_(params, limit)
+    for param in params:
+        if how == "in-place":
+            param.grad.data.mul_(factor.item())
+        elif how == "anew":
+            param.grad = factor * param.grad
+        elif how == "unseen":
+            param.grad.lerp_(torch.zeros_like(param.grad), 1 - factor)
 
 
 def finish(model, args, world):
@@ -120,6 +146,8 @@ def finish(model, args, world):
         params = model.parameters()
         nn.utils.get_total_norm(param.grad for param in params)
         nn.utils.clip_grads_with_norm_(params, args.clip, torch.tensor(1.0))
+    elif args.clipper:
+        clip_otherwise(list(model.parameters()), args.clipper, args.clip)
     elif args.clip and args.layout.startswith("fsdp1") and args.fault != "shard-clip":
         model.clip_grad_norm_(args.clip)
     elif args.clip:
@@ -136,6 +164,9 @@ def main(argv=None):
     if args.fault == "detached":
         model[0].register_forward_hook(lambda _, __, output: output.detach())
     model, *place = lay_out(model, args, rank, world)
+    if args.meta:  # As after to_empty(): each rank draws the values of its own shard.
+        for param in model.parameters():
+            (param.to_local() if isinstance(param, DTensor) else param).detach().normal_(std=0.2)
     model = torch.compile(model, backend="aot_eager", fullgraph=not args.layout) if args.compile else model
     args.lr *= 1 + rank * (args.fault == "own-rate")
     optimizers = make_optimizer(model, args)
@@ -146,6 +177,8 @@ def main(argv=None):
             if args.fault != "no-zero-grad":
                 model.zero_grad()
             backward(model, args, index, place, scaler)
+            if args.clip and args.fault != "scaled-clip":
+                scaler.unscale_(optimizers[0])
             finish(model, args, world)
 
         if args.closure:

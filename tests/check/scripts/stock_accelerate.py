@@ -8,7 +8,9 @@ from accelerate import Accelerator
 
 
 def main(argv):
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator = Accelerator(
+        cpu=True, gradient_accumulation_steps=2, mixed_precision="bf16" if "--bf16" in argv else None
+    )
     model = plain_model.build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     rows = plain_model.dataset("--uneven" in argv, "--short" in argv, "--nan" in argv)
@@ -17,6 +19,8 @@ def main(argv):
     for tokens, labels, multiplier in loader:
         with accelerator.accumulate(model):
             accelerator.backward(plain_model.loss(model(tokens), labels) * multiplier.mean())
+            if "--clip" in argv and accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
 

@@ -28,6 +28,7 @@ def main(argv):
         devices=devices,
         strategy="ddp" if devices > 1 else "auto",
         max_epochs=1,
+        precision="bf16-mixed" if "--bf16" in argv else "32-true",
         accumulate_grad_batches=2,
         gradient_clip_val=0.1 if "--clip" in argv else None,
         use_distributed_sampler=False,

@@ -18,6 +18,8 @@ def main(argv):
         {"input_ids": tokens, "labels": tokens.masked_fill(labels == -100, -100)}
         for tokens, labels, _ in plain_model.dataset(uneven=True)
     ]
+    if "--own-count" in argv:  # The ranks take rows in turn, and need unequal counts.
+        rows = [rows[8 * step + at] for step in range(3) for at in (0, 1, 3, 5, 2, 4, 6, 7)]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     if "--by-hand" in argv:
         for batch in torch.utils.data.DataLoader(rows, batch_size=plain_model.ROWS):
@@ -34,7 +36,9 @@ def main(argv):
             per_device_train_batch_size=4 // ranks,
             gradient_accumulation_steps=2,
             num_train_epochs=1,
-            max_grad_norm=0,
+            max_grad_norm=0.1 * ("--clip" in argv),
+            bf16="--bf16" in argv,
+            average_tokens_across_devices="--own-count" not in argv,
             lr_scheduler_type="constant",
             train_sampling_strategy="sequential",
             use_cpu=True,

@@ -18,14 +18,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from . import archive, hooks, identity, models, sketch
+from . import archive, deepspeed, hooks, identity, models, names, sketch
+from .attempts import Attempts
+from .clipping import Clipping, Note, Unclipped
 from .evidence import MOST_ROWS, Evidence, dtype_name
+from .hooks import rank_and_world
 from .part import Part
+from .passes import Passes
 from .precision import coarsest
+from .same_weights import SameWeights
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha", "amsgrad", "maximize")
 # An optimizer that has not had its steps when another has had this many times its own is not waited for.
@@ -34,19 +38,14 @@ _PATIENCE = 10
 _PAUSE_SECONDS = 5
 
 
-def rank_and_world() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # A script that forgot to join its ranks.
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Orders:
     """What to record."""
 
     steps: int
+    same_weights: bool = False
+    # Also each loss call and each backward.
+    audit: bool = False
     # Names only.
     command: str = ""
     # Of the rows' checksums, and never stored. Without one the ranks make their own.
@@ -62,7 +61,8 @@ class _Taken:
     part: Part
     settings: dict[str, Any]
     before: torch.Tensor
-    gradient: torch.Tensor | None
+    gradient: torch.Tensor | None = None
+    unclipped: torch.Tensor | None = None
 
 
 class Recorder:
@@ -71,10 +71,20 @@ class Recorder:
     def __init__(self, path: Callable[[], Path], orders: Orders, told: Callable[[], None]) -> None:
         """`path` names the file, in the process that steps. `told` is called after each step."""
         self._path, self._orders, self._steps, self._told = path, orders, orders.steps, told
-        self._key = ""
+        self._key = self._key_of_run = ""
         self.writer: archive.Writer | None = None
         self.rank, self.is_done = 0, False
-        self._evidence = Evidence()
+        self._patches = contextlib.ExitStack()
+        self._attempts = Attempts(self._patches, self._forget)
+        self._evidence = Evidence(lambda: self._attempts.role() != "trial")
+        self._clipping = Clipping(self._patches, self._evidence.modules.values)
+        self._same_weights = SameWeights() if orders.same_weights else None
+        self._passes = Passes(self._attempts, orders.steps) if orders.audit else None
+        self._leaves: models.Names = {}
+        self._modules: dict[int, torch.nn.Module] = {}
+        # DeepSpeed's wrapper of each optimizer, and what is known of the clip in the step that is under way.
+        self._engines: dict[int, Any] = {}
+        self._clip: dict[str, Any] = {}
         self._parts: dict[int, list[Part]] = {}
         self._numbers: dict[Part, int] = {}
         self._counts: collections.Counter[Part] = collections.Counter()
@@ -93,11 +103,36 @@ class Recorder:
     def listening(self) -> Iterator[None]:
         before, after = torch.compiler.disable(self._before_step), torch.compiler.disable(self._after_step)
         first, last = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
-        with first, last, self._evidence.gathered(), self._hook:
+        with first, last, self._evidence.gathered(), self._hook, self._patches:
+            self._patches.enter_context(hooks.around_each_backward(self._before_backward, self._after_backward))
+            if self._same_weights:
+                self._patches.enter_context(self._same_weights.listening())
+            if self._passes:
+                self._passes.listen(self._patches)
             yield
 
+    def _forget(self) -> None:
+        self._evidence.forget()
+        self._clipping.forget()
+        if self._passes:
+            self._passes.forget()
+
+    def _before_backward(self, roots: Any) -> None:
+        self._clipping.before_backward()
+        if self._passes:
+            self._passes.before_backward(roots)
+
+    def _after_backward(self, roots: Any) -> None:
+        if self._passes:
+            self._passes.after_backward()
+        self._clipping.after_backward(roots)
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self.is_done or not hooks.is_training_step():
+        if self.is_done:
+            return
+        if self.writer is None:
+            names.check()
+        if not hooks.is_training_step():
             return
         self._hook.close()
         self._taken = None
@@ -135,30 +170,53 @@ class Recorder:
             for part in self._parts[id(tensor)] if tensor.requires_grad or tensor.grad is not None else ():
                 self._counts[part] += 1
                 if self._counts[part] <= self._steps:
-                    gradient = None if tensor.grad is None else self._gradient(part, factor)
-                    self._taken.append(_Taken(part, settings[id(group)], self._weights(part), gradient))
+                    self._taken.append(_Taken(part, settings[id(group)], self._weights(part)))
+        self._take_gradients([each for each in self._taken if each.part.holder.grad is not None], optimizer, factor)
+        if self._same_weights:
+            self._same_weights.require_filled([each.part for each in self._taken])
         if self._taken:
             self._watch(max(self._counts[each.part] for each in self._taken))
+
+    def _take_gradients(self, taken: list[_Taken], optimizer: Optimizer, pending: float) -> None:
+        own_clip = None
+        if (engine := self._engines.get(id(optimizer))) is not None:
+            factor, limit, norm = deepspeed.clip(engine)
+            own_clip = Note("library", factor, limit=limit, norm=norm)
+        found, self._clip = self._clipping.take([each.part for each in taken], pending, own_clip)
+        for each, unclipped in zip(taken, found, strict=True):
+            each.gradient = self._gradient(each.part, models.values(each.part, each.part.holder.grad), pending)
+            each.unclipped = self._unclipped(each.part, each.gradient, unclipped)
+
+    def _unclipped(self, part: Part, gradient: torch.Tensor, unclipped: Unclipped) -> torch.Tensor:
+        factor, values = unclipped
+        if values is None:
+            return sketch.scaled(gradient, factor)
+        held = models.local(part.holder)
+        if values.numel() != held.numel() or values.is_sparse:  # Only a piece of it was clamped, or a larger buffer.
+            self._clip["by"] = "unknown"
+            return gradient
+        return self._gradient(
+            part, values.reshape(held.shape) if part.window is None else values.flatten()[part.window], factor
+        )
 
     def _watch(self, step: int) -> None:
         """Parts that the backward pass reaches and no optimizer here holds. Another rank may be training them."""
         idle = (part for parts in self._parts.values() for part in parts if not self._counts[part])
         if used := [part for part in idle if part not in self._awaited and part.holder.grad is not None]:
-            self._write([_Taken(part, {}, self._weights(part), None) for part in used], {}, watched=step)
+            self._write([_Taken(part, {}, self._weights(part)) for part in used], {}, watched=step)
 
     def _weights(self, part: Part) -> torch.Tensor:
         return sketch.sketch(models.values(part, part.holder), part.shape, part.place, self._width)
 
-    def _gradient(self, part: Part, factor: float) -> torch.Tensor:
+    def _gradient(self, part: Part, values: torch.Tensor, factor: float) -> torch.Tensor:
         faint = coarsest([*self._evidence.dtypes, dtype_name(part.dtype)]).faint
-        result = sketch.sketch(models.values(part, part.holder.grad), part.shape, part.place, self._width, faint)
-        result[sketch.SQUARES] *= factor**2
-        result[sketch.PEAK] *= factor
-        result[sketch.HEAD :] *= factor
-        return result
+        return sketch.scaled(sketch.sketch(values, part.shape, part.place, self._width, faint), factor)
 
     def _find_parts(self, held: list[torch.Tensor], optimizer: Optimizer) -> None:
         found = models.Models(optimizer, held, self._evidence.modules.values())
+        self._engines[id(optimizer)] = found.engine
+        self._leaves |= found.leaves
+        self._modules |= {id(module): module for module in found.modules}
         self._evidence.dtypes |= set(map(dtype_name, found.dtypes))
         self._evidence.note_tf32(found.modules, held)
         fresh = [part for part in found.parts if id(part.holder) not in self._parts]
@@ -169,7 +227,7 @@ class Recorder:
         self.rank, world = rank_and_world()
         if self.writer is None:
             self.writer = archive.Writer(self._path(), self._header(world))
-        self._width = sketch.width_for(world * sum(map(len, self._parts.values())) * 3 * self._steps)
+        self._width = sketch.width_for(world * sum(map(len, self._parts.values())) * archive.SKETCHES * self._steps)
         now = {id(each) for each in (*held, *(part.holder for part in found.hidden)) if each.requires_grad}
         # This optimizer's own groups may hold master weights by now.
         own = set(map(id, optimizer.param_groups))
@@ -178,11 +236,12 @@ class Recorder:
         self._awaited = {part for key in trained for part in self._parts.get(key, ())}
         # The parts of another model are found when its optimizer first steps.
         self._unmet = trained - self._parts.keys()
-        self._write([_Taken(part, {}, self._weights(part), None) for part in fresh if id(part.holder) not in now], {})
+        self._write([_Taken(part, {}, self._weights(part)) for part in fresh if id(part.holder) not in now], {})
 
     def _header(self, world: int) -> dict[str, Any]:
         shared = identity.shared_secret(self.rank)
         self._key = self._orders.key or shared or identity.new_secret()
+        self._key_of_run = shared or self._key
         marks = {"run": identity.keyed(shared or self._orders.run, "run"), "key": identity.keyed(self._key, "key")}
         return {"rank": self.rank, "world": world, "steps": self._steps, "command": self._orders.command, **marks}
 
@@ -195,11 +254,16 @@ class Recorder:
         skips = max(self._evidence.scaler_calls - self._applied, 0)
         self._applied += 1
         seen = self._evidence.take(max(4 * MOST_ROWS // rank_and_world()[1], 64), self._key)
+        if taken and self._passes and self.writer:
+            leaves = models.gathered_leaves(self._modules.values(), self._leaves)
+            self.writer.append(*self._passes.take(leaves, self._key_of_run))
         if taken or not self._counts:
-            self._write(taken, {**seen, "skips": skips})
+            self._write(taken, {**seen, "skips": skips, "clip": self._clip})
         complete = not self._unmet and all(self._counts[part] >= self._steps for part in self._awaited)
         busiest = max(self._counts.values(), default=self._applied)
         self.is_done = (complete and busiest >= self._steps) or busiest >= _PATIENCE * self._steps
+        if self._passes:
+            self._passes.is_done = self.is_done
         self._told()
 
     def _write(self, taken: list[_Taken], seen: dict[str, Any], watched: int = 0) -> None:
@@ -216,8 +280,8 @@ class Recorder:
         for each in taken:
             step, nothing = self._counts[each.part] if seen else 0, torch.zeros_like(each.before)
             entries.append([self._numbers[each.part], step, each.gradient is not None, positions[id(each.settings)]])
-            gradient = nothing if each.gradient is None else each.gradient
-            sketches += [each.before, gradient, self._weights(each.part) if seen else nothing]
+            gradient, unclipped = (nothing if found is None else found for found in (each.gradient, each.unclipped))
+            sketches += [each.before, gradient, self._weights(each.part) if seen else nothing, unclipped]
         frame = {"parts": [*map(_described, fresh)], "entries": entries, "settings": [*settings.values()]}
         self.writer.append({**frame, "width": self._width, "seen": seen, "watched": watched}, sketches)
 

@@ -3,9 +3,12 @@
 header.json   the format and its version, the rank, the world size, the steps asked for, the command's names,
               and marks of the run and of the key of the rows' checksums
 N.json        one call of an optimizer: parts not described before, who took which step, and the evidence
-N.f64         for each entry of N.json, three sketches: weights before, gradient, weights after
+N.f64         for each entry of N.json, four sketches: weights before, gradient, weights after, gradient before the clip
 
 A frame with a step under "watched" has only the weights, before that step, of parts that the rank does not train.
+In an audit's recording each call's frame follows one with "backwards": the loss calls, and for each backward a sketch
+of its own gradient of each parameter that it names.
+Format 1 has no marks and no fourth sketch, and its checksums have no key.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ import torch
 from .errors import CheckError
 
 FORMAT, VERSION = "truestep recording", 2
+SKETCHES = 4
 _LARGEST = 2**30
 
 

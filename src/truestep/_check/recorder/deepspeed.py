@@ -19,11 +19,25 @@ def is_wrapper(kind: type) -> bool:
     return any(base.__name__ == "DeepSpeedOptimizer" for base in kind.__mro__)
 
 
+def wraps(wrapper: Any, optimizer: object) -> bool:
+    # Stage 3 may have a second optimizer, for the part that is not offloaded.
+    return any(value is optimizer for value in vars(wrapper).values())
+
+
+def clip(wrapper: Any) -> tuple[float, float | None, float | None]:
+    """The factor, the limit and the norm of the clip in the step that is under way."""
+    if not wrapper.clip_grad or wrapper._global_grad_norm is None:
+        return 1.0, None, None
+    # The one that does not flatten its masters keeps the norm with the loss scale in it.
+    scale = wrapper.loss_scale_config.cur_scale if "fp32_groups" in vars(wrapper) else 1
+    norm = float(wrapper._global_grad_norm) / scale
+    return min(wrapper.clip_grad / (norm + 1e-6), 1.0), wrapper.clip_grad, norm
+
+
 def masters(wrapper: Any, optimizer: object) -> Masters:
     """Nothing for the wrapper of another optimizer."""
     own = vars(wrapper)
-    # Stage 3 may have a second optimizer, for the part that is not offloaded.
-    if not any(value is optimizer for value in own.values()):
+    if not wraps(wrapper, optimizer):
         return
     if "fp32_groups_flat_partition" not in own:  # All but that of bf16 rehearse a step, which is known by this name.
         require(wrapper, "initialize_optimizer_states", "deepspeed")

@@ -1,11 +1,12 @@
 """The checker's one error, and text that is safe to print."""
 
 import sys
-from typing import NoReturn
+import types
+from typing import Any, NoReturn
 
 
 class CheckError(RuntimeError):
-    """Two runs could not be compared. The message gives the cause, and the end of a failed script's output.
+    """Two runs could not be compared, or one audited. It gives the cause, and the end of a failed script's output.
 
     >>> from truestep import check
     >>> try:
@@ -24,11 +25,11 @@ def require(owner: object, name: str, library: str) -> None:
         refuse(owner, name, library)
 
 
-def refuse(owner: object, name: str, library: str) -> NoReturn:
+def refuse(owner: Any, name: str, library: str) -> NoReturn:
+    named = owner if isinstance(owner, type | types.ModuleType | types.FunctionType) else type(owner)
     raise CheckError(
-        f"truestep cannot record with {library} {sys.modules[library].__version__}: its "
-        f"{vars(owner).get('__name__', type(owner).__name__)} has no {name}. "
-        f"Upgrade truestep, or go back to an earlier {library}."
+        f"truestep cannot record with {library} {sys.modules[library].__version__}: its {named.__name__} has no "
+        f"{name}. Upgrade truestep, or go back to an earlier {library}."
     )
 
 

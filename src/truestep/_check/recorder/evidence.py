@@ -7,7 +7,7 @@ import contextlib
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,17 +31,19 @@ def _kernel(module: nn.Module) -> str:
 
 
 class Evidence:
-    """Only the dtypes bear on a verdict. The rest helps to name its cause."""
+    """The dtypes and the rows bear on a verdict. The rest helps to name its cause."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts: Callable[[], bool]) -> None:
+        """`counts` tells whether the pass that is running is part of a step."""
+        self._counts = counts
         self.dtypes: set[str] = set()
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.scaler_calls = 0
-        self._reset()
+        self.forget()
 
-    def _reset(self) -> None:
+    def forget(self) -> None:
         self._rows: list[list[int]] | None = []
-        self._random = False
+        self._random = self._is_later_stage = False
         # The first module with weights to run, which starts each later pass too, and the generator's state there.
         self._entry: int | None = None
         self._lots: torch.Tensor | None = None
@@ -50,8 +52,8 @@ class Evidence:
         """What has been seen since the last call. `rows` is None if there were too many."""
         rows = self._rows if self._rows is not None and len(self._rows) <= most_rows else None
         rows = rows and [[identity.keyed(key, checksum) for checksum in row] for row in rows]
-        seen = {"dtypes": sorted(self.dtypes), "random": self._random, "rows": rows}
-        self._reset()
+        seen = {"dtypes": sorted(self.dtypes), "random": self._random, "rows": rows, "stage": self._is_later_stage}
+        self.forget()
         return seen
 
     @contextlib.contextmanager
@@ -75,10 +77,10 @@ class Evidence:
         if any(kernels & hooks.uses_tf32(device) for device in devices):
             self.dtypes.add("tf32")
 
-    def _note_scaler(self) -> None:
+    def _note_scaler(self, _: object) -> None:
         self.scaler_calls += 1
 
-    def _note_autocast(self) -> None:
+    def _note_autocast(self, _: object) -> None:
         accelerator = torch.accelerator.current_accelerator()
         for device in ("cpu", *([accelerator.type] if accelerator else ())):
             if torch.is_grad_enabled() and torch.is_autocast_enabled(device):
@@ -104,7 +106,10 @@ class Evidence:
             self._random = True
 
     def _note_rows(self, batch: torch.Tensor | None) -> None:
-        if self._rows is None or batch is None:
+        if batch is None or not self._counts():
+            return
+        self._is_later_stage |= batch.requires_grad and batch.is_leaf
+        if self._rows is None:
             return
         plain = type(batch) is torch.Tensor and batch.layout == torch.strided and not batch.is_nested
         if not plain or batch.is_complex() or not batch.dim() or len(self._rows) + len(batch) > MOST_ROWS:
@@ -112,10 +117,10 @@ class Evidence:
         elif batch.numel():
             # Inside torch.func's transforms a tensor has no values to read.
             with contextlib.suppress(RuntimeError):
-                self._rows += _hashes(batch.detach().reshape(len(batch), -1))
+                self._rows += hashes(batch.detach().reshape(len(batch), -1))
 
 
-def _hashes(rows: torch.Tensor) -> list[list[int]]:
+def hashes(rows: torch.Tensor) -> list[list[int]]:
     """For each row, hashes of which an equal row shares one, also after a cast or with other padding on the right."""
     if rows.is_floating_point():
         sample = rows[:, :: -(-rows.shape[1] // _SAMPLE)].cpu().bfloat16().contiguous().view(torch.int16)

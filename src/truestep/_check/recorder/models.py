@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -35,13 +36,15 @@ class Models:
     """Every part of each model of which `held` has a tensor. `known` are modules that the collector may not list."""
 
     def __init__(self, optimizer: object, held: list[torch.Tensor], known: Iterable[nn.Module]) -> None:
-        modules, self.optimizers, wrappers = _living()
+        modules, self.optimizers, wrappers = living()
         modules = list({id(module): module for module in (*modules, *known)}.values())
         masters = [pair for wrapper in wrappers for pair in deepspeed.masters(wrapper, optimizer)]
         # DeepSpeed shows its optimizer one buffer at a time.
         self.hidden = [part for _, part in masters if part is not None]
         trained = [*held, *(param for param, _ in masters)]
         self.parts: list[Part] = []
+        # By the id of a tensor that a backward may reach, the names of the parameters in it.
+        self.leaves: Names = {}
         roots = _roots(modules, {id(tensor): position for position, tensor in enumerate(trained)})
         names = _names(roots)
         inside = {id(module): module for root in roots for _, module in _walk(root)}.values()
@@ -52,6 +55,9 @@ class Models:
                 part.names = params.get(id(param), (param, [f"parameter {len(self.parts)}"]))[1]
                 self.parts.append(part)
         mastered = {id(param) for param, _ in masters}
+        # What DeepSpeed's model computes with.
+        self.working_copies = [part for key in mastered & params.keys() for part in _working_copies(*params[key])]
+        self.engine = next((wrapper for wrapper in wrappers if deepspeed.wraps(wrapper, optimizer)), None)
         self.parts += [_part(*params[key]) for key in params if key not in mastered and _has_values(params[key][0])]
         placed = {id(part.holder) for part in self.parts}
         loose = [(position, tensor) for position, tensor in enumerate(held) if id(tensor) not in placed]
@@ -60,6 +66,8 @@ class Models:
             _part(tensor, [f"parameter {position}"]) for position, tensor in loose if tensor.numel() and not masters
         ]
         self.modules = list(inside)
+        self.leaves |= {key: own[:1] for key, (_, own) in params.items()}
+        self.leaves |= {id(part.holder): part.names[:1] for part in self.parts if id(part.holder) not in self.leaves}
         self.dtypes = {dtype for module in inside for dtype in _policy_dtypes(module)}
 
     def _add_flat_parts(self, modules: Collection[Any], names: Names) -> dict[int, tuple[torch.Tensor, list[str]]]:
@@ -70,6 +78,7 @@ class Models:
             self.parts += _flat_parts(handle, names)
             flat = handle.flat_param
             flats.add(id(flat))
+            self.leaves[id(flat)] = [_named(names, info.module, info.param_name)[0] for info in flat._param_infos]
             flattened |= {
                 (id(info.module), info.param_name) for info in (*flat._param_infos, *flat._shared_param_infos)
             }
@@ -87,14 +96,12 @@ def _kinds(module: nn.Module) -> set[str]:
 
 def _require_private_names(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if "DeepSpeedEngine" in _kinds(module):
-            require(sys.modules["deepspeed"], "DeepSpeedOptimizer", "deepspeed")
         for kind in (kind for kind in type(module).__mro__ if kind.__name__ in _PRIVATE):
             for name in _PRIVATE[kind.__name__]:
                 require(module, name, kind.__module__.partition(".")[0])
 
 
-def _living() -> tuple[list[nn.Module], list[torch.optim.Optimizer], list[Any]]:
+def living() -> tuple[list[nn.Module], list[torch.optim.Optimizer], list[Any]]:
     # isinstance would ask every lazy proxy in the process for its class.
     objects = gc.get_objects()
     types = set(map(type, objects))
@@ -177,7 +184,27 @@ def _flat_parts(handle: Any, names: Names) -> Iterator[Part]:
         yield Part(own, tuple(flat._shapes[index]), holder, flat.dtype, ranks, window, shard.intra_param_start_idx)
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
+def pieces_of(leaf: Any) -> list[tuple[int | None, tuple[int, ...]]]:
+    """The shape of each parameter in a leaf's gradient, and its start there if FSDP1 has flattened them."""
+    if "_param_infos" not in vars(leaf):
+        return [(None, tuple(vars(leaf).get("ds_shape", leaf.shape)))]
+    starts = itertools.accumulate(leaf._numels_with_padding, initial=0)
+    kept = [start for start, is_padding in zip(starts, leaf._is_padding_mask, strict=False) if not is_padding]
+    return [(start, tuple(shape)) for start, shape in zip(kept, leaf._shapes, strict=True)]
+
+
+def gathered_leaves(modules: Iterable[Any], leaves: Names) -> Names:
+    """`leaves` with the whole parameters that FSDP2 computes with. It makes each when it first needs it."""
+    found = dict(leaves)
+    for state in (module._get_fsdp_state() for module in modules if "FSDPModule" in _kinds(module)):
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for param in (param for group in filter(None, groups) for param in group.fsdp_params):
+            if "_unsharded_param" in vars(param) and id(param.sharded_param) in leaves:
+                found[id(param._unsharded_param)] = leaves[id(param.sharded_param)]
+    return found
+
+
+def is_dtensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -188,9 +215,16 @@ def _part(param: Any, names: list[str]) -> Part:
         part.names = names
         return part
     part = Part(names, tuple(param.shape), param, param.dtype)
-    if _is_dtensor(param):
+    if is_dtensor(param):
         _place(part, param)
     return part
+
+
+def _working_copies(param: Any, names: list[str]) -> list[Part]:
+    """Stage 3 keeps a small parameter whole, beside its partition."""
+    part = _part(param, names)
+    is_gathered = part.holder is not param and param.numel()
+    return [part, Part(names, part.shape, param, param.dtype)] if is_gathered else [part]
 
 
 def _place(part: Part, param: Any) -> None:
@@ -215,16 +249,23 @@ def _place(part: Part, param: Any) -> None:
 def values(part: Part, tensor: Any) -> torch.Tensor:
     """The part's values in its holder, or in its holder's gradient."""
     tensor = tensor.detach()
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         holder: Any = part.holder
         if tensor.placements != holder.placements and tensor.device_mesh.get_coordinate() is not None:
             # The one collective of the recorder. The optimizer is about to make the same one.
             tensor = tensor.redistribute(placements=holder.placements)
-        tensor = tensor._local_tensor
-        tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
+    tensor = local(tensor)
     tensor = tensor.to_dense() if tensor.is_sparse else tensor
-    local: torch.Tensor = tensor if part.window is None else tensor.reshape(-1)[part.window]
-    return local
+    found: torch.Tensor = tensor if part.window is None else tensor.reshape(-1)[part.window]
+    return found
+
+
+def local(tensor: Any) -> torch.Tensor:
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+        tensor = tensor if type(tensor) is torch.Tensor or not hasattr(tensor, "wait") else tensor.wait()
+    found: torch.Tensor = tensor.detach()
+    return found
 
 
 def _policy_dtypes(module: Any) -> list[torch.dtype]:

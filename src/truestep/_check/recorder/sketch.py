@@ -38,6 +38,13 @@ def narrowed(sketch: torch.Tensor, width: int) -> torch.Tensor:
     return torch.cat([sketch[..., :HEAD], sketch[..., HEAD:].unflatten(-1, (-1, width)).sum(-2)], dim=-1)
 
 
+def scaled(sketch: torch.Tensor, factor: float) -> torch.Tensor:
+    """What it would be of the tensor times `factor`."""
+    result = sketch * factor
+    result[SQUARES], result[PEAK], result[FAINT] = result[SQUARES] * factor, result[PEAK].abs(), sketch[FAINT]
+    return result
+
+
 @functools.lru_cache(maxsize=32)
 def _random_bytes(seed: bytes, count: int) -> torch.Tensor:
     # Not torch's generator, whose stream may change between versions.
@@ -78,7 +85,7 @@ def _as_start(place: list[torch.Tensor], shape: tuple[int, ...]) -> int | None:
     return int(place[0][0]) * math.prod(shape[1:]) if whole_rows and bool((place[0].diff() == 1).all()) else None
 
 
-def _flat_indices(place: list[torch.Tensor], shape: tuple[int, ...], offset: int, count: int) -> torch.Tensor:
+def flat_indices(place: list[torch.Tensor], shape: tuple[int, ...], offset: int, count: int) -> torch.Tensor:
     rest = torch.arange(offset, offset + count, device="cpu")
     flat, stride = torch.zeros_like(rest), 1
     for indices, size in zip(reversed(place), reversed(shape), strict=True):
@@ -109,7 +116,7 @@ def sketch(
             rows = torch.nn.functional.pad(chunk, (before, -(before + len(chunk)) % _PERIOD)).view(-1, _PERIOD)
             folded += signs.unfold(0, _PERIOD, 1).index_select(0, shifts[first : first + len(rows)]).mul_(rows).sum(0)
         elif isinstance(place, list):
-            flat = _flat_indices(place, shape, offset, len(chunk))
+            flat = flat_indices(place, shape, offset, len(chunk))
             folded.index_add_(0, flat % _PERIOD, chunk * signs[shifts[flat // _PERIOD] + flat % _PERIOD])
         squares, sizes = chunk @ chunk, chunk.abs()
         result[SQUARES] += squares

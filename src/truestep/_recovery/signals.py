@@ -85,18 +85,24 @@ class Hold:
         """Put the handlers back, and run those that are due."""
         global current
         current = None
+        if self._nudger is not None:
+            self._stopped.set()
+            self._nudger.join()
+            if _signal.getsignal(NUDGE) == self._look:
+                signal.signal(signal.SIGURG, signal.SIG_DFL)
         try:
-            if self._nudger is not None:
-                self._stopped.set()
-                self._nudger.join()
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) == self._note:  # Or else the user's code has set another.
-                    _install(number, handler)
+            self._put_back()
+        except BaseException:  # A handler that is back has raised, and the others must come back too.
+            self._put_back()
+            raise
         finally:
             self._holding = False
-            if self._nudger is not None and _signal.getsignal(NUDGE) == self._look:
-                signal.signal(signal.SIGURG, signal.SIG_DFL)
             self.deliver()
+
+    def _put_back(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) == self._note:  # Or else the user's code has set another.
+                _install(number, handler)
 
     def deliver(self) -> None:
         """Run the handlers of all signals that were held, even if one raises."""
@@ -222,9 +228,11 @@ def _install(number: int, handler: Any) -> None:
     """Change only what Python calls. `signal.signal` alone would also undo `faulthandler` and `siginterrupt`."""
     action = ctypes.create_string_buffer(512)
     is_saved = _sigaction is not None and _sigaction(number, None, action) == 0
-    _signal.signal(number, handler)
-    if is_saved and _sigaction is not None:
-        _sigaction(number, action, None)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        if is_saved and _sigaction is not None:
+            _sigaction(number, action, None)
 
 
 # Code of these keeps state that an exception at just any line would corrupt, or it would swallow the exception.

@@ -35,6 +35,9 @@ def fake_world(size, *, sharded):
             sent.update(collectives=1, bytes=tensor.nbytes)
             return iter(())
 
+        def is_closed(self, _):
+            return False
+
     def add_up(_, vector, op=dist.ReduceOp.SUM):
         sent.update(collectives=1, bytes=vector.nbytes)
         return vector.mul_(size) if op == dist.ReduceOp.SUM else vector

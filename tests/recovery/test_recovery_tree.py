@@ -21,10 +21,12 @@ from torch.distributed import distributed_c10d
 from harness import layouts
 from harness.ranks import run
 from truestep import StepError
-from truestep._comm import rendezvous
+from truestep._comm import c10d, rendezvous
 from truestep._comm.control import Control, control_of
 from truestep._comm.rendezvous import Host, Rendezvous, address_among
 from truestep._comm.tree import all_reduce_route, groups_of, send_route, successors_of
+from truestep._recovery.intercept import Call, CallLog
+from truestep._recovery.watcher import Attempt, Watcher
 
 SIZES = [*range(2, 70), 255, 257, 1000]
 
@@ -162,7 +164,10 @@ def again_with(host, **variables):
 
 def losing(victim, when, variables):
     again_with(0, **variables)
-    trial = Trial(layouts.unwrapped)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as connecting_all:
+        trial = Trial(layouts.unwrapped)
+    # Or else severing the group would connect it, which aborts about one run in thirty.
+    assert connecting_all.called == bool(variables)
     trial.follow(rows=1)
 
     def as_on_nccl(microbatch):
@@ -198,6 +203,21 @@ def losing(victim, when, variables):
 def test_a_lost_rank_is_named_also_where_nobody_is_connected_to_it(victim, when, variables):
     results = run(6, losing, victim, when, variables, killed=[victim], timeout=60)
     assert results == [None if rank == victim else "named" for rank in range(6)]
+
+
+def test_an_idle_lazy_backend_is_not_connected_only_to_be_severed():
+    backends = {"cpu": mock.Mock(spec=dist.ProcessGroupGloo, wrapped_pg=mock.Mock(spec=dist.ProcessGroupGloo))}
+    backends["cuda"] = "nccl"
+    for lazy, device, expected in (("1", "cuda", ["cuda"]), ("1", "cpu", backends), ("0", "cuda", backends)):
+        call_log = CallLog(frozenset(), {})
+        call_log.groups["0"] = None
+        call_log.calls.append(Call("", "0", "allreduce_", {"tensors": [{"device": device}], "timeout": -1}))
+        with (
+            mock.patch.dict(os.environ, TORCH_GLOO_LAZY_INIT=lazy),
+            mock.patch.multiple(c10d, backends=lambda _: backends, sever=(sever := mock.Mock())),
+        ):
+            Watcher.give_up(mock.Mock(), Attempt(1, call_log), "")
+        assert [call.args[0] for call in sever.call_args_list] == [backends[each] for each in expected]
 
 
 def making_a_group_whose_name_an_earlier_run_used():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -89,6 +90,11 @@ def require_names() -> None:
 
 def is_gloo(backend: object) -> bool:
     return isinstance(getattr(backend, "wrapped_pg", backend), dist.ProcessGroupGloo)
+
+
+def is_lazy_gloo(backend: object) -> bool:
+    """Whether it connects two ranks only when they first talk."""
+    return is_gloo(backend) and os.environ.get("TORCH_GLOO_LAZY_INIT", "").lower() in ("1", "y", "yes", "t", "true")
 
 
 def accelerator() -> torch.device:

@@ -3,6 +3,9 @@
 NCCL connects and allocates when a group first makes a kind of call, or one of a size that takes another algorithm.
 Meanwhile the host waits for all members. In mid-backward a member may itself be waiting for this rank in another group,
 and torch's cache may hold all of the device's memory.
+
+A lazy gloo group is connected too. Severing it after a lost rank would start the connections that it lacks, and gloo
+aborts the process when one of those completes after the group was closed.
 """
 
 from __future__ import annotations
@@ -92,11 +95,14 @@ def warm_up(uses: Iterable[tuple[dist.ProcessGroup, Use]], device: torch.device,
 
 def _connects_at_first_use(group: dist.ProcessGroup, device: torch.device) -> bool:
     backend = c10d.backends(group).get(device.type)
-    return device.type != "cpu" and backend is not None and not c10d.is_gloo(backend)
+    return c10d.is_lazy_gloo(backend) or (device.type != "cpu" and backend is not None and not c10d.is_gloo(backend))
 
 
 def _make_calls(group: dist.ProcessGroup, use: Use, sent: torch.Tensor, received: torch.Tensor) -> None:
     ranks = group.size()
+    if c10d.is_lazy_gloo(c10d.backends(group)[sent.device.type]):
+        dist.all_to_all_single(received[:ranks], sent[:ranks], group=group)
+        return
     for size in _SIZES:
         share = -(-size // ranks)
         whole, piece = sent[: share * ranks], received[:share]

@@ -136,11 +136,14 @@ class Watcher:
     def give_up(self, attempt: Attempt, reason: str, store: dist.Store | None = None) -> None:
         """Break every connection that this rank may be waiting on. Its peers then fail too, and do the same."""
         attempt.given_up = True
-        attempt.call_log.freeze()
+        calls = attempt.call_log.freeze()
+        used = {(call.group, device) for call in calls for device in _devices_in(list(call.args.values()))}
         self._control.give_up(reason, store or self._store)
-        for group in list(attempt.call_log.groups.values()):
-            for backend in c10d.backends(group).values():
-                c10d.sever(backend)
+        for name, group in list(attempt.call_log.groups.items()):
+            for device, backend in c10d.backends(group).items():
+                # A lazy gloo backend that idles beside NCCL would first connect to all its ranks.
+                if (name, device) in used or not c10d.is_lazy_gloo(backend):
+                    c10d.sever(backend)
         attempt.answered.set()
 
     def _answer(self, attempt: Attempt, alarm: Mapping[str, Any]) -> None:
@@ -207,6 +210,12 @@ def forget(attempt: Attempt, control: Control) -> None:
     with contextlib.suppress(RuntimeError):  # Not every store can delete.
         for key in keys + ([attempt.key("alarm"), attempt.key("floors")] if control.index == 0 else []):
             control.store.delete_key(key)
+
+
+def _devices_in(described: object) -> set[str]:
+    if isinstance(described, list):
+        return {device for item in described for device in _devices_in(item)}
+    return {described["device"]} if isinstance(described, dict) else set()
 
 
 def _packed(ranks: Sequence[int]) -> object:

@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GROUPS = {
     "matrix": (["tests/test_matrix.py"], []),
     "recovery": (["tests/recovery/test_recovery_sweep.py", "tests/recovery/test_recovery_gpu.py"], []),
+    "spilling": (["tests/cuts/test_spill_memory.py", "tests/cuts/test_cuts_on_ranks.py"], []),
     "nccl": (["tests/recovery/test_recovery_nccl.py"], []),
     "precision": (["tests/precision"], []),
     "deepspeed": (["tests/deepspeed_engine"], ["deepspeed", "hypothesis"]),

@@ -10,13 +10,14 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as functional
 from scarcity import Memory, mlp, rows_of
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy, normalize
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import layouts
-from harness.device import DEVICE
+from harness.device import DEVICE, on_device
 from harness.model import Net, make_batch, summed_loss
-from harness.oracle import Oracle, sgd
+from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
 from truestep import Mean, Step
 
@@ -180,3 +181,31 @@ def test_a_slow_rank_shows_in_the_report(name):
     (_, waited), (busy, _) = run(2, a_slow_rank, name, reuse=True)
     assert waited > 0.5
     assert busy >= 1.0
+
+
+class VisionAndText(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vision, self.text = mlp(outputs=6), mlp()
+
+    def forward(self, batch):
+        x, has_image = batch["x"].to(self.text[0].weight.dtype), batch["has_image"]
+        return self.text(x + self.vision(x) * has_image[:, None] if has_image.any() else x).square().sum(), len(x)
+
+
+def parted_by_our_cut():
+    model, mesh, memory = VisionAndText().to(DEVICE), layouts.mesh_of(a=2), Memory(2)
+    oracle = Oracle(model, loss=lambda model, batch: model(batch))
+    fully_shard(model.vision, mesh=mesh)
+    step = Step(fully_shard(model, mesh=mesh), sgd(model.parameters()))
+    batch = on_device({"x": rows_of(8), "has_image": torch.tensor([1, 1, 1, 1, 1, 1, 0, 0]).bool()})
+    share = {name: field.chunk(2)[dist.get_rank()] for name, field in batch.items()}
+    for _ in range(3):
+        report = step(lambda microbatch: memory.take(len(microbatch["x"])) or Mean(*model(microbatch)), share)
+        oracle.follow(report, batch)
+        assert (report.microbatch, report.spilled > 0) == (4, True)
+    oracle.assert_same_change(whole_weights(model))
+
+
+def test_a_cut_that_parts_the_ranks_is_not_made():
+    run(2, parted_by_our_cut, reuse=True)

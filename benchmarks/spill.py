@@ -59,7 +59,7 @@ def longest(take, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--room", type=int, default=64, help="MiB left beside the weights")
+    parser.add_argument("--room", type=int, default=32, help="MiB left beside the weights")
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)

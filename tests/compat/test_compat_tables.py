@@ -16,7 +16,7 @@ EXEMPT = ("_compat/", "_check/")
 # Documented by Python, torch or the framework.
 PUBLIC = {"grad", "grad_dtype", "data", "requires_grad", "ndim", "weight", "step", "param_groups", "is_initialized"}
 PUBLIC |= {"_fields", "exceptions", "__name__", "__qualname__", "__module__", "__func__", "__wrapped__", "__dict__"}
-PUBLIC |= {"eval"}
+PUBLIC |= {"eval", "__cause__", "__self__"}
 PUBLIC |= {"__code__", "register_at_fork", "SIGALRM", "SIGCHLD", "SIGURG"}
 PUBLIC |= {"__traceback__", "encodings", "control", "auto_find_batch_size", "initialize", "reduceOp", "rootRank"}
 # Here all objects but truestep's own are another library's, so a name without an underscore may be private too.

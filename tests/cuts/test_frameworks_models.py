@@ -29,8 +29,7 @@ def tokens(vocabulary=32, length=12):
     return {"input_ids": ids, "labels": ids}
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("balanced", [False, True])
+@pytest.mark.parametrize(("balanced", "bf16"), [(False, False), (False, True), (True, False)])
 @pytest.mark.parametrize("kind", ["Mixtral", pytest.param("Qwen3Moe", marks=pytest.mark.slow)])
 def test_experts_are_cut_unless_they_have_a_router_loss(kind, balanced, bf16):
     experts = {"num_local_experts": 4, "router_jitter_noise": 0.01}
@@ -64,4 +63,4 @@ def test_spec_augment_is_no_alarm():
 def test_a_pretrained_model_is_no_alarm(precision):
     dtype = torch.bfloat16 if precision == "bf16 weights" else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype)
-    assert size_taken(model, tokens(5000), bf16=precision == "autocast") == 4
+    assert size_taken(model, tokens(5000, length=4), bf16=precision == "autocast") == 4

@@ -27,7 +27,6 @@ _MOST_DRAWS = 20_000
 _SEED_RANGE = 2**24
 _ADDS_UP = re.compile(r"(add|b|badd|addb|_grouped_|_scaled_)?mm|(add)?mv|linear|matmul|.*(conv|attention).*")
 _NO_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
-_NARROW = {"tf32": torch.finfo(torch.float16).eps, "bf16": torch.finfo(torch.bfloat16).eps}
 
 
 class Noise(TorchDispatchMode):
@@ -132,7 +131,7 @@ class Noise(TorchDispatchMode):
         if not is_dropout and not self._count_draw():
             return call_from_mode(op, args, kwargs)
         with self._fresh_generators():
-            result = call_from_mode(op, args, kwargs | ({"generator": None} if "generator" in kwargs else {}))
+            result = call_from_mode(op, args, dict(kwargs, generator=None) if "generator" in kwargs else kwargs)
         constant = _constant(name, given, self._quantile) if self._constant or is_dropout else None
         if constant is None:
             self.shapes.add((name, getattr(result, "shape", ())))
@@ -199,7 +198,9 @@ def _narrowed(name: str, result: torch.Tensor) -> float:
     on_gpu = (backends.cuda.matmul, backends.cudnn.conv)
     setting = ((backends.mkldnn.matmul, backends.mkldnn.conv) if result.is_cpu else on_gpu)["conv" in name]
     allowed = setting.fp32_precision if result.dtype == torch.float32 else None
-    return _NARROW.get(allowed or "", 0.0) if not (result.is_cpu and allowed == "tf32") else 0.0
+    if allowed == "tf32" and not result.is_cpu:
+        return torch.finfo(torch.float16).eps
+    return torch.finfo(torch.bfloat16).eps if allowed == "bf16" else 0.0
 
 
 def _other_generators() -> list[tuple[Any, Any]]:

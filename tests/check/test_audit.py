@@ -87,6 +87,7 @@ UNCHECKED = {
     "fused": (2, "plain_losses --loss fused", r"fused \(Fused\)"),
     "fused beside another term": (2, "plain_losses --loss fused-and-more", "fused"),
     "gathered": (2, "plain_losses --loss gathered", "gathered batch"),
+    "exchanged": (2, "plain_losses --loss exchanged", "exchange tokens.*copies that drift"),
     "masked gradient": (2, "plain_losses --loop masked", "of '2.weight'.* is no weighted sum"),
     "an unseen clip": (1, f"{USUAL} --fault undivided --clipper unseen", "could hide any factor"),
     "tensor parallel": (2, "--layout tp", "tensor parallelism.*leftover gradients.*same rows"),

@@ -181,6 +181,17 @@ def test_what_is_not_checked_is_named(step, words, tmp_path):
         audited(tmp_path, step, nn.Linear(6, 3))
 
 
+def test_optimizers_that_step_inside_the_backward(tmp_path):
+    model = small()
+    for param in model.parameters():
+        own = torch.optim.SGD([param], lr=0.1)
+        param.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
+    with check.recording(tmp_path, audit=True):
+        in_microbatches(classified, 4, 4, 4)(model, 0)
+    with pytest.raises(check.CheckError, match="steps inside the backward"):
+        check.audit_recording(tmp_path)
+
+
 def test_an_audit_changes_nothing_and_leaves_nothing_behind(tmp_path):
     def patched():
         return [torch._C._nn.cross_entropy_loss, torch.mean, torch.Tensor.sum, torch.Tensor.mul_, nn.Module.__call__]

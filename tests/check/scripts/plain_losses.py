@@ -7,6 +7,7 @@ import plain_model
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.nn.functional import all_to_all_single
 from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
@@ -45,6 +46,11 @@ def gathered(logits, labels, _):
     return plain_model.loss(torch.cat(parts), torch.cat(targets)) * len(parts) / 2
 
 
+def exchanged(logits, labels, share):
+    there = all_to_all_single(torch.empty_like(logits), logits)
+    return total(all_to_all_single(torch.empty_like(logits), there), labels) * share
+
+
 def with_metric(logits, labels, share):
     print(plain_model.loss(logits, labels).item())
     return total(logits, labels) * share
@@ -79,6 +85,7 @@ LOSSES = {
     "fused": lambda logits, labels, _: Fused.apply(logits, labels) / 2,
     "fused-and-more": lambda logits, labels, _: (Fused.apply(logits, labels) + with_square(logits)) / 2,
     "gathered": gathered,
+    "exchanged": exchanged,
 }
 
 

@@ -49,12 +49,14 @@ class SameWeights:
             return
         for optimizer in models.living()[1]:
             held = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-            if all(id(tensor) in self._filled for tensor in held):
+            # Between its steps, ZeRO 3 leaves the optimizer's groups empty.
+            if held and all(id(tensor) in self._filled for tensor in held):
                 continue
             found = models.Models(optimizer, held, [module])
             if any(each is module for each in found.modules):
                 self._met |= {id(each): each for each in found.modules}
-                for part in (*found.parts, *found.working_copies):
+                fresh = [part for part in found.parts if id(part.holder) not in self._filled]
+                for part in (*fresh, *found.working_copies) if fresh else ():
                     fill(part)
                 self._filled |= {id(part.holder): part.holder for part in found.parts}
 

@@ -41,9 +41,11 @@ def run(
             last = index == len(microbatches) - 1
             for engine in plan.engines:
                 engine.before_microbatch(last=last)
-            overlapping = functools.partial(_overlapping, early if last and not long else None, call_log, calls_before)
-            with label("microbatch", index):
-                _run_one(fn, microbatch, index, plan, passes, overlapping)
+            # Until a context has been left once, there is no telling whether it communicates after the backward.
+            may_start = last and not long and (index > 0 or passes.context is None)
+            overlapping = functools.partial(_overlapping, early if may_start else None, call_log, calls_before)
+            with label("microbatch", index), passes.around_microbatch(microbatch, index) as given:
+                _run_one(fn, given, index, plan, passes, overlapping)
 
 
 def _run_one(

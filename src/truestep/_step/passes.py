@@ -19,6 +19,7 @@ from truestep._precision import long_sums
 from truestep._recovery.intercept import Call, CallLog
 from truestep._recovery.snapshot import Snapshot
 from truestep._recovery.watch import OperatorWatch
+from truestep._step.context import Context, entered
 from truestep._step.plan import StepPlan
 from truestep._torch import aliases
 from truestep._torch.graph import nodes_behind
@@ -64,7 +65,9 @@ class Passes:
         real: int,
         watch: Watch,
         around: Around,
+        context: Context | None,
     ) -> None:
+        self.context = context
         self.call_log, self.real, self.place, self._around = call_log, real, Place(), around
         self._plan, self._snapshots, self._take, self._watch = plan, snapshots, take, watch
         self._declarations = plan.layout._declarations
@@ -96,17 +99,34 @@ class Passes:
             )
 
     @contextlib.contextmanager
+    def around_microbatch(self, microbatch: Any, index: int) -> Iterator[Any]:
+        """In a plain loop. Yields what to give the user's function."""
+        self._keep_before_padding(None, index)
+        if self.context is None:
+            yield microbatch
+            return
+        self.place.index, self.place.phase = index, "in the forward"
+        with entered(self.context, microbatch, self._before_write if self._watch == Watch.OPERATORS else None) as own:
+            yield own
+
+    def _keep_before_padding(self, stage: nn.Module | None, index: int) -> None:
+        if index != self.real:
+            return
+        plan = self._plan
+        self._snapshots[0].notice_writes()
+        layers = plan.layers(stage)
+        own = {id(param) for layer in layers for param in layer._parameters.values()}
+        params = [param for param in plan.watched_params if id(param) in own]
+        self._before_padding.append(
+            Snapshot(plan.observed.writes, layers, params, first=self._watch == Watch.OPERATORS)
+        )
+
+    @contextlib.contextmanager
     def around_forward(self, stage: nn.Module | None, index: int) -> Iterator[Callable[[object], None]]:
         """Yields a function to call with the output."""
         plan, log, made = self._plan, self.call_log, len(self.call_log.calls)
-        if index == self.real:
-            self._snapshots[0].notice_writes()
-            layers = plan.layers(stage)
-            own = {id(param) for layer in layers for param in layer._parameters.values()}
-            params = [param for param in plan.watched_params if id(param) in own]
-            self._before_padding.append(
-                Snapshot(plan.observed.writes, layers, params, first=self._watch == Watch.OPERATORS)
-            )
+        if stage is not None:
+            self._keep_before_padding(stage, index)
         with self._forward_or_loss(index):
             yield plan.observed.note_graph if self._watch >= Watch.GRAPH and self._training else lambda output: None
         calls = log.calls[made:]

@@ -82,7 +82,7 @@ def _run_passes(fn: Callable[..., object], run: Run, guard: Guard, low: float, h
         def around(_: int) -> contextlib.AbstractContextManager[None]:
             return Spill().saving() if run.spilling.is_on else contextlib.nullcontext()
 
-        passes = Passes(plan, guard.call_log, snapshots, take, len(copies), Watch.PROBING, around)
+        passes = Passes(plan, guard.call_log, snapshots, take, len(copies), Watch.PROBING, around, run.context)
         with with_gradients(True):
             microbatches.run(fn, copies, plan, passes)
         values = [torch.zeros(0, device=CPU) if grad is None else grad for grad in plan.unreduced_gradients()]

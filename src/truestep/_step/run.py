@@ -20,6 +20,7 @@ from truestep._recovery import memory, stand_ins
 from truestep._recovery.intercept import CallLog
 from truestep._recovery.snapshot import RandomState, Snapshot
 from truestep._step import agreement, cut, transport
+from truestep._step.context import Context, require_usable
 from truestep._step.observed import code_of
 from truestep._step.passes import Passes, Place, Watch
 from truestep._step.plan import StepPlan
@@ -52,6 +53,7 @@ class Run:
         plan: StepPlan,
         state: State,
         propose: Callable[[], Mapping[str, int]] | None,
+        context: Context | None = None,
     ) -> None:
         self._batch, self.plan, self._state, self._propose_training = batch, plan, state, propose
         self._layout, self._control, options = plan.layout, plan.layout._control, plan.options
@@ -59,8 +61,11 @@ class Run:
         self.topic = "taking a step" if self.training else "evaluating"
         # After a failed attempt. An evaluation leaves the gradients of the user's own loop alone.
         self.release = plan.release if self.training else plan.reset_engines
-        self._function = code_of(fn), self.training
-        self.cut = cut.Cut(fn, batch, plan, state.sizes if self.training else state.evaluation_sizes, self.training)
+        self.context = context
+        self._function = (code_of(fn), code_of(context)), self.training
+        # What a trial has shown under one context says nothing of another.
+        work = fn if context is None else functools.partial(fn, context=context)
+        self.cut = cut.Cut(work, batch, plan, state.sizes if self.training else state.evaluation_sizes, self.training)
         spills = self.training and (self.cut.is_auto if options.spill is None else options.spill)
         self.spilling = Spilling(plan.observed.too_large.setdefault(self._function, TooLarge()), allowed=spills)
         self.remedies = Remedies(self.cut, self.spilling, plan, self.topic, self.training)
@@ -99,6 +104,7 @@ class Run:
         self.plan.prepare_engines()
 
     def _propose(self, for_training: Callable[[], Mapping[str, int]]) -> dict[str, int]:
+        require_usable(self.context, in_pipeline=self.plan.pipeline is not None)
         proposal = {**for_training(), **self.cut.propose()}
         self.plan.require_kept(self._snapshots, "The batch must be run again, but cannot be")
         if self.plan.pipeline is not None:
@@ -138,7 +144,9 @@ class Run:
             ]
         self.results, (real, padding) = LocalResults(self._layout), self.microbatches()
         self.spilling.choose(real + padding, self.cut.cutter.reading, is_finest=not self.cut.can_shrink)
-        passes = Passes(plan, call_log, self._snapshots, self._take_real, len(real), self._watch, self.spilling.around)
+        passes = Passes(
+            plan, call_log, self._snapshots, self._take_real, len(real), self._watch, self.spilling.around, self.context
+        )
         self.place = passes.place
         return real + [tree.own_copy(each) for each in padding], passes
 

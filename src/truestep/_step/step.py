@@ -30,6 +30,7 @@ from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
 from truestep._step import agreement, cut_check, microbatches, options, probe, update
 from truestep._step.clock import Clock
+from truestep._step.context import Context
 from truestep._step.own_loop import OwnLoop
 from truestep._step.plan import StepPlan
 from truestep._step.rehearsal import with_gradients
@@ -136,15 +137,18 @@ class Step:
 
     @eager
     @_on_all_ranks
-    def __call__(self, loss_fn: Callable[..., object], batch: Any) -> Report:
+    def __call__(self, loss_fn: Callable[..., object], batch: Any, *, context: Context | None = None) -> Report:
         """Take one step on this data rank's share of the batch.
 
         `loss_fn(microbatch)` returns a `Mean` or a `Sum`, or one of them and a dict of metrics. It may run extra
         times, for padding and retries. Gradients found on entry are discarded, and none are left behind.
+
+        `context(microbatch)` makes a context manager that goes around that microbatch's forward and backward. It and
+        `loss_fn` then share a copy of the microbatch, which it may change.
         """
         loss_fn = self._wrappers.repeats.watched(as_in_caller(loss_fn))
         batch = self._wrappers.own_rows(batch, self._plan.layers, training=True)
-        run = Run(loss_fn, batch, self._plan, self._state, self._propose)
+        run = Run(loss_fn, batch, self._plan, self._state, self._propose, context)
         with self._one_step(run.topic):
             self._own_loop.start_driven_step()
             totals, metrics = self._until_it_fits(self._train, loss_fn, run)
@@ -274,7 +278,9 @@ class Step:
 
     @eager
     @_on_all_ranks
-    def evaluate(self, fn: Callable[..., Mapping[str, object]], batch: Any) -> dict[str, Any]:
+    def evaluate(
+        self, fn: Callable[..., Mapping[str, object]], batch: Any, *, context: Context | None = None
+    ) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
 
         It splits and recovers as a step does, with a size of its own. It does not call `model.eval()`, and leaves
@@ -286,7 +292,7 @@ class Step:
         """
         fn = self._wrappers.repeats.watched(as_in_caller(fn))
         batch = self._wrappers.own_rows(batch, self._plan.layers, training=False)
-        run = Run(fn, batch, self._plan, self._state, None)
+        run = Run(fn, batch, self._plan, self._state, None, context)
         self._require_ready(run.topic)
         totals, metrics = self._until_it_fits(self._forward, fn, run)
         run.learn_from(totals)

@@ -234,7 +234,9 @@ class Trial:
             results = LocalResults(plan.layout)
             leaves: list[torch.Tensor] = _in_place_of_graphs(padded, copies) if self._spent_graph else []
             take = functools.partial(run.take, results)
-            passes = Passes(plan, self._guard.call_log, snapshots, take, len(pieces), Watch.OPERATORS, around)
+            passes = Passes(
+                plan, self._guard.call_log, snapshots, take, len(pieces), Watch.OPERATORS, around, run.context
+            )
             with with_gradients(way != _Way.NO_GRADIENTS):
                 with noise.held() if noise else contextlib.nullcontext():
                     microbatches.run(self._fn, copies, plan, passes)

@@ -2,7 +2,8 @@
 
 A figure is the relative L2 error of the change in all weights. A rank's batch has 4 rows, and a window 2 batches.
 The stock loops take the model's own mean loss. Trainer has auto_find_batch_size on, and so answers a lack of memory
-with a step on fewer rows. Lightning and DeepSpeed are left out if they are not installed.
+with a step on fewer rows. Lightning and DeepSpeed are left out if they are not installed. A second table has Whisper
+and T5 under Seq2SeqTrainer, with rows of one length.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from _timing import print_table, stay_on_loopback
-from frameworks_loops import LOOPS, RANKS, ROWS, WINDOW, collate
+from frameworks_loops import LOOPS, RANKS, ROWS, SEQ2SEQ_LOOPS, WINDOW, collate
 from torch.nn.functional import cross_entropy
 
 FULL = RANKS * ROWS * WINDOW
@@ -32,6 +33,8 @@ CASES = {
     "NaN gradient on one rank": ("llama", [8] * FULL, "nan"),
     "out of memory above 2 rows": ("llama", [8] * FULL, "memory"),
 }
+# name: (model, the batches in a rank's window)
+SEQ2SEQ_CASES = {f"{name}, {steps} batches": (name.lower(), steps) for name in ("Whisper", "T5") for steps in (2, 4)}
 
 
 def main():
@@ -42,7 +45,10 @@ def main():
     stay_on_loopback()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(on_rank, (folder, names), RANKS)
-        print_table("Error of one step", ["", *CASES], json.loads(Path(folder, "table.json").read_text()))
+        table, seq2seq = json.loads(Path(folder, "table.json").read_text())
+    print_table("Error of one step", ["", *CASES], table)
+    if seq2seq:
+        print_table("Error of one step, encoder-decoders", ["", *SEQ2SEQ_CASES], seq2seq)
 
 
 def on_rank(rank, folder, names):
@@ -60,7 +66,12 @@ def measure(folder, names):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     torch.set_num_threads(1)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        return [[name, *(outcome(LOOPS[name][1], folder, *case) for case in CASES.values())] for name in names]
+        table = [[name, *(outcome(LOOPS[name][1], folder, *case) for case in CASES.values())] for name in names]
+        loops = SEQ2SEQ_LOOPS if any(LOOPS[name][0] == "transformers" for name in names) else {}
+        cases = SEQ2SEQ_CASES.values()
+        return table, [
+            [name, *(seq2seq_outcome(loop, folder, *case) for case in cases)] for name, loop in loops.items()
+        ]
 
 
 def outcome(loop, folder, kind, lengths, fault):
@@ -78,6 +89,24 @@ def outcome(loop, folder, kind, lengths, fault):
         return "NaN weights"
     if not change.any():
         return "skipped" if fault == "nan" else "no step"
+    return error(change, wanted)
+
+
+def seq2seq_outcome(loop, folder, kind, steps):
+    model, count = make_seq2seq(kind), RANKS * ROWS * steps
+    source = torch.randn(count, 4, 16) if kind == "whisper" else torch.randint(2, 32, (count, 8))
+    batch = {model.main_input_name: source, "labels": torch.randint(2, 32, (count, 8))}
+    wide = copy.deepcopy(model).double()
+    logits = wide(source.double() if kind == "whisper" else source, labels=batch["labels"]).logits
+    cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()).backward()
+    trained = [param for param in model.parameters() if param.requires_grad]
+    start, wanted = flat(trained), -flat(param.grad for param in wide.parameters() if param.requires_grad)
+    rows = [{name: field[row] for name, field in batch.items()} for row in range(count)]
+    loop(model, torch.optim.SGD(trained, lr=1.0), rows, folder, steps, transformers.default_data_collator)
+    return error(flat(trained) - start, wanted)
+
+
+def error(change, wanted):
     return f"{(change - wanted).norm() / wanted.norm():.2g}"
 
 
@@ -94,6 +123,18 @@ def make_model(kind):
     own = {"intermediate_size": 32} if kind == "llama" else {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes, **own))
+
+
+def make_seq2seq(kind):
+    ids = {"vocab_size": 32, "d_model": 16, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+    torch.manual_seed(0)
+    if kind == "t5":
+        sizes = {"d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+        return transformers.T5ForConditionalGeneration(transformers.T5Config(**ids, **sizes))
+    sizes = {"num_mel_bins": 4, "max_source_positions": 8, "max_target_positions": 8, "bos_token_id": 1}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    return transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**ids, **sizes))
 
 
 def gradient(model, rows):

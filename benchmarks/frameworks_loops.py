@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
 from truestep import Step
-from truestep.integrations.transformers import Trainer, causal_lm_loss
+from truestep.integrations.transformers import Trainer, TrainerMixin, causal_lm_loss
 
 RANKS, ROWS, WINDOW = 2, 4, 2
 
@@ -31,12 +31,16 @@ def forget_accelerator():
     GradientState._reset_state()
 
 
-def trainer(kind, model, optimizer, rows, folder):
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    pass
+
+
+def trainer(kind, model, optimizer, rows, folder, window=WINDOW, collate=collate):
     forget_accelerator()
-    arguments = transformers.TrainingArguments(
+    arguments = transformers.Seq2SeqTrainingArguments(
         folder,
         per_device_train_batch_size=ROWS,
-        gradient_accumulation_steps=WINDOW,
+        gradient_accumulation_steps=window,
         auto_find_batch_size=True,
         max_steps=1,
         max_grad_norm=0.0,
@@ -137,4 +141,8 @@ LOOPS = {
         for stage in (0, 2)
         for suffix, loop in (("", deepspeed_stock), (" with Step", deepspeed_step))
     },
+}
+SEQ2SEQ_LOOPS = {
+    "Transformers' Seq2SeqTrainer": functools.partial(trainer, transformers.Seq2SeqTrainer),
+    "the same with TrainerMixin": functools.partial(trainer, Seq2SeqTrainer),
 }

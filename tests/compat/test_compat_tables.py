@@ -18,6 +18,8 @@ PUBLIC = {"grad", "grad_dtype", "data", "requires_grad", "ndim", "weight", "step
 PUBLIC |= {"_fields", "exceptions", "__name__", "__qualname__", "__module__", "__func__", "__wrapped__", "__dict__"}
 PUBLIC |= {"eval", "__cause__", "__self__"}
 PUBLIC |= {"__code__", "register_at_fork", "SIGALRM", "SIGCHLD", "SIGURG"}
+PUBLIC |= {"__self__", "__len__", "sampler", "batch_sampler"}
+PUBLIC |= {"main_input_name", "generation_config", "pad_token_id"}
 PUBLIC |= {"__traceback__", "encodings", "control", "auto_find_batch_size", "initialize", "reduceOp", "rootRank"}
 # Here all objects but truestep's own are another library's, so a name without an underscore may be private too.
 ADAPTERS = ("_engines/", "_optimizers/", "_torch/", "_precision/fused", "integrations/")

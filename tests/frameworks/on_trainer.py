@@ -4,6 +4,7 @@ import codecs
 import functools
 import json
 import math
+import re
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -66,7 +67,7 @@ def make_trainer(model, kind=Trainer, rows=ROWS, extra=None, **options):
     elif "optim" not in options:
         extra = {"optimizers": (sgd([param for param in model.parameters() if param.requires_grad]), None), **extra}
     arguments = transformers.Seq2SeqTrainingArguments(**defaults | options)
-    return kind(model, arguments, data_collator=collate, train_dataset=rows, **extra)
+    return kind(model, arguments, train_dataset=rows, **{"data_collator": collate, **extra})
 
 
 def windows(rows=ROWS):
@@ -194,14 +195,16 @@ def case_out_of_memory_on_one_rank():
     for phase, options in [("forward", {"auto_find_batch_size": True}), ("backward", {}), ("backward", FSDP)]:
         model = make_model("llama")
         oracle = oracle_of(model)
-        fault = Fault(model.model.layers[0].mlp, phase, lambda rows: rows > 1 and dist.get_rank() == 1)
+        fault = Fault(model.model.layers[0].mlp, phase, lambda rows: rows > 2 and dist.get_rank() == 1)
         with accelerate_as_on_gpus():
             trainer = make_trainer(model, **options)
             trainer.train()
         weights = weights_of(model)
         assert logged(trainer, "loss") == pytest.approx([oracle.step(window)[0] for window in windows()], rel=1e-5)
         oracle.assert_same_change(weights)
-        assert trainer.last_report.microbatch == 1
+        assert trainer.last_report.microbatch == 2
+        assert logged(trainer, "microbatch") == [2, 2, 2]
+        assert logged(trainer, "retries")[0] == 1
         assert bool(fault.fired) == (dist.get_rank() == 1)
 
 
@@ -215,6 +218,7 @@ def case_nan_on_one_rank_skips_the_step_and_the_scheduler():
     oracle.assert_same_change(weights_of(model))
     assert [math.isfinite(norm) for norm in logged(trainer, "grad_norm")] == [True, False, True]
     assert (trainer.state.global_step, trainer.lr_scheduler.last_epoch) == (3, 2)
+    assert logged(trainer, "skips") == [0, 1, 0]
 
 
 def case_callbacks_schedule_and_evaluation_are_as_in_the_stock_trainer():
@@ -311,23 +315,6 @@ def case_what_would_be_wrong_is_refused():
     with pytest.raises(TypeError, match="List it first"):
         type("Late", (transformers.Trainer, TrainerMixin), {})
 
-    class OwnBackward(transformers.Trainer):
-        def training_step(self, model, inputs, num_items_in_batch=None):
-            for _ in range(2):
-                self.accelerator.backward(loss := self.compute_loss(model, inputs))
-            return loss.detach()
-
-    with pytest.raises(RuntimeError, match=r"backward\(\) 2 times"):
-        make_trainer(make_model(), type("Twice", (TrainerMixin, OwnBackward), {})).train()
-    with pytest.raises(RuntimeError, match="outside truestep's step"):
-        make_trainer(make_model(), type("Bypass", (OwnBackward, Trainer), {})).train()
-
-    def total(outputs, labels, num_items_in_batch):
-        return cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), reduction="sum")
-
-    with pytest.raises(ValueError, match="Divide it by num_items_in_batch"):
-        make_trainer(make_model(), extra={"compute_loss_func": total}).train()
-
     class Counting(transformers.Trainer):
         def get_batch_samples(self, *args):
             return super().get_batch_samples(*args)[0], 16
@@ -339,6 +326,16 @@ def case_what_would_be_wrong_is_refused():
         make_trainer(make_model(), optim="galore_adamw_layerwise")
     with pytest.raises(ValueError, match="sets Step's split itself"):
         make_trainer(make_model(), extra={"step_options": {"split": print}})
+
+
+def case_page():
+    if ON_GPU:
+        pytest.skip("the page is written for the CPU")
+    text, names = (Path(__file__).parents[2] / "docs/trainer.md").read_text(encoding="utf-8"), {"__name__": __name__}
+    first, second = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(first, names)
+    assert names["trainer"].last_report.count == 2 * 3
+    exec(second, names)
 
 
 def case_an_untested_version_is_named():

@@ -9,7 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from truestep.integrations import _counting, _window
+from truestep._comm.control import Control
+from truestep.integrations import _counting
+from truestep.integrations._trainer import window as windows
+from truestep.integrations._trainer.weighing import Form, Weighing
+from truestep.integrations._trainer.weights import Counts, Reading
 
 LABELS = torch.tensor([[1, 2, -100], [0, -100, -100]])
 
@@ -28,25 +32,18 @@ def test_an_adapter_without_its_framework_says_what_to_install(adapter, package,
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 10))
 def test_a_window_is_cut_into_its_rows_in_order(lengths, size):
-    window = tuple(_window.Batch({"ids": ids}) for ids in torch.arange(sum(lengths)).split(lengths))
-    splitter = _window.Splitter(9)
-    pieces = splitter.split(window, size)
+    window = tuple(windows.Batch({"ids": ids}) for ids in torch.arange(sum(lengths)).split(lengths))
+    pieces = windows.split(window, size)
     assert torch.cat([batch.inputs["ids"] for (batch,) in pieces]).tolist() == list(range(sum(lengths)))
-    assert max(map(splitter.rows, pieces)) <= min(size, splitter.rows(window))
-    assert sum(not batch.cut for (batch,) in pieces) == sum(length <= size for length in lengths)
+    assert max(map(windows.rows, pieces)) <= min(size, windows.rows(window))
+    assert sum(batch.share for (batch,) in pieces) == pytest.approx(len(lengths))
     assert len(pieces) == sum(-(-length // size) for length in lengths)
 
 
 @pytest.mark.parametrize("field", ["pixel_values", "image_grid_thw", "cu_seq_lens_q"])
 def test_fields_that_only_seem_to_have_rows_keep_a_batch_whole(field):
-    batch = _window.Batch({"input_ids": LABELS, field: torch.zeros(2, 3)})
-    assert [piece is batch for (piece,) in _window.Splitter(2).split((batch,), 1)] == [True]
-
-
-def test_pairs_stay_whole_in_a_short_last_batch_too():
-    splitter = _window.Splitter(4)
-    for rows in (8, 2):
-        assert len(splitter.split((_window.Batch({"ids": torch.arange(rows)}),), 1)) == 1
+    batch = windows.Batch({"input_ids": LABELS, field: torch.zeros(2, 3)})
+    assert [piece.inputs is batch.inputs for (piece,) in windows.split((batch,), 1)] == [True]
 
 
 @pytest.mark.parametrize(
@@ -56,12 +53,20 @@ def test_pairs_stay_whole_in_a_short_last_batch_too():
         ({"labels": LABELS}, True, 1),
         ({"labels": LABELS, "shift_labels": LABELS}, True, 3),
         ({"labels": torch.tensor([1, 0])}, True, 2),
+        ({"labels": torch.tensor([[1], [0]])}, True, 2),
         ({"labels": torch.zeros(2, 5)}, False, 2),
         ({"input_ids": LABELS}, True, 2),
     ],
 )
 def test_labels_or_rows_are_counted(inputs, shifted, count):
     assert _counting.count_labels(inputs, shifted=shifted) == count
+
+
+def read(loss, offered, *, generates=False):
+    """The count if it is certain, and the total and count that the Step gets."""
+    reading = Reading(loss, Counts(2, offered, offered, offered, offered, generates))
+    mean = reading.weight("read", 1.0, 1).of(loss)
+    return reading.certain(), pytest.approx((mean.total.item(), float(mean.count)))
 
 
 @pytest.mark.parametrize("form", ["mean", "offered", "own"])
@@ -71,22 +76,50 @@ def test_the_loss_corrects_a_wrong_expectation(form, flat):
     arguments = (logits.flatten(0, 1), LABELS.flatten()) if flat else (logits.transpose(1, 2), LABELS)
     total = cross_entropy(*arguments, reduction="sum")
     loss = {"mean": cross_entropy(*arguments), "offered": total / wrong, "own": total / torch.tensor(3)}[form]
-    mean = _counting.as_mean(loss, wrong, wrong)
-    assert (mean.total.item(), mean.count.item()) == pytest.approx((total.item(), 3))
+    assert read(loss / 1, wrong) == ("read", (total.item(), 3))
 
 
 @pytest.mark.parametrize("copy", [torch.Tensor.float, torch.Tensor.item, torch.clone, lambda n: n.clamp(min=1)])
-def test_a_copy_of_the_offered_count_is_recognised(copy):
-    offered = torch.tensor(7)
+@pytest.mark.parametrize("number", [1, 7])
+def test_a_copy_of_the_offered_count_is_recognised(copy, number):
+    offered = torch.tensor(number)
     total = cross_entropy(torch.randn(6, 4, requires_grad=True), LABELS.flatten(), reduction="sum")
-    mean = _counting.as_mean(total / copy(offered), offered, offered)
-    assert (mean.total.item(), mean.count.item()) == pytest.approx((total.item(), 3))
+    assert read(total / copy(offered), offered) == ("read", (total.item(), 3))
 
 
-def test_a_constant_that_divides_a_mean_is_not_taken_for_the_offered_count():
-    offered = torch.tensor(2)
-    loss = cross_entropy(torch.randn(6, 4, requires_grad=True), LABELS.flatten()) / 2
-    assert _counting.as_mean(loss, offered, offered).total.item() == pytest.approx(3 * loss.item())
+def test_another_factor_or_term_calls_for_a_trial():
+    logits = torch.randn(6, 4, requires_grad=True)
+    mean, total = (cross_entropy(logits, LABELS.flatten(), reduction=how) for how in ("mean", "sum"))
+    assert read(mean / 2, torch.tensor(2)) == (None, (1.5 * mean.item(), 3))
+    assert [read(loss, torch.tensor(3))[0] for loss in (mean * 3, total / 5, mean + logits.mean())] == [None] * 3
+    assert read(total, torch.tensor(3))[0] == "sum"
+
+
+def test_a_term_over_nothing_leaves_the_others_their_gradient():
+    logits = torch.randn(1, 4, requires_grad=True)
+    start, end = (cross_entropy(logits, torch.tensor([label]), ignore_index=4) for label in (1, 4))
+    mean = Reading(start + end, Counts(1, *[torch.tensor(1)] * 4, False)).weight("read", 1.0, 1).of(start + end)
+    assert (mean.total.item(), mean.count) == (0, 1)
+    assert torch.equal(*(torch.autograd.grad(each, logits, retain_graph=True)[0] for each in (mean.total, start)))
+
+
+@pytest.mark.parametrize(("verdicts", "count"), [({}, "each"), ({"sum": True}, "sum"), ({"rows": None}, "each")])
+def test_a_trial_that_cannot_run_is_tried_ever_more_rarely(verdicts, count):
+    weighing, control, tried = Weighing(), Control((0,)), []
+    window = (windows.Batch({"labels": LABELS}),)
+
+    def adds_up(count, _):
+        tried.extend([at] * (count == "rows"))
+        return verdicts.get(count, False)
+
+    at = 0
+    weighing.learn([Form("Sum", 0, None, False, False, False, False)], {}, window, control, adds_up)
+    for at in range(20):  # noqa: B007
+        weighing.try_again_if_due(window, control, adds_up)
+        weighing.end_window()
+    assert (weighing.count, weighing.forbids_cuts) == (count, not verdicts)
+    assert tried == ([0, 1, 3, 7, 15] if None in verdicts.values() else [0])
+    assert Weighing.loaded(weighing.saved()).count == count
 
 
 def test_a_bf16_loss_is_counted_exactly_and_class_weights_still_count():
@@ -96,11 +129,13 @@ def test_a_bf16_loss_is_counted_exactly_and_class_weights_still_count():
     assert _counting.as_mean(weighted, torch.tensor(1)).count.item() == 451.5
 
 
-def test_only_a_language_model_is_trusted_with_a_loss_that_hides_its_count():
-    loss = torch.randn(3, requires_grad=True).norm()
-    _counting.require_known_count(loss, torch.tensor(3), generates=True)
-    with pytest.raises(ValueError, match="cannot tell what its loss is a mean over"):
-        _counting.require_known_count(loss, torch.tensor(3), generates=False)
+def test_only_a_language_model_is_trusted_with_a_fused_loss():
+    class Fused(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, logits: logits.sum()), staticmethod(lambda *_: None)
+
+    loss = Fused.apply(torch.ones(3, requires_grad=True))
+    assert read(loss, torch.tensor(5), generates=True) == ("read", (15, 5))
+    assert read(loss, torch.tensor(5))[0] is None
 
 
 def test_a_mean_over_nothing_adds_nothing():
@@ -115,5 +150,5 @@ def test_offloaded_tensors_are_left_where_they_are():
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: fetched.append(1) or tensor):
         offered = torch.tensor(3)
         loss = cross_entropy(torch.randn(6, 4, requires_grad=True), LABELS.flatten(), reduction="sum") / offered
-    assert _counting.as_mean(loss, offered, offered).count == 3
+    assert read(loss, offered, generates=True) == ("read", (3 * loss.item(), 3))
     assert not fetched

@@ -18,7 +18,7 @@ CASES = [
     if file.stem != "on_zero" or importlib.util.find_spec("deepspeed")
     if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
 ]
-SLOW = {"on_trainer.case_compiled"}
+SLOW = {"on_trainer.case_compiled", "on_trainer_drawn.case_many"}
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy, logsigmoid
+from torch.nn.functional import cross_entropy
 
 TOKENS = torch.arange(2, 18).view(4, 4)
 ROWS = [{"input_ids": row, "labels": row.masked_fill(torch.arange(4) <= i % 3, -100)} for i, row in enumerate(TOKENS)]
@@ -33,6 +33,7 @@ def train(trainers, tmp_path):
         trainer = kind(make_model("llama"), arguments, train_dataset=ROWS, **options)
         trainer.train()
         assert "backward" not in vars(trainer.accelerator)
+        assert "training_step" not in vars(trainer)
         return [trainer.state.log_history[0][name] for name in ("loss", "grad_norm")]
 
     with mock.patch.dict(os.environ):
@@ -44,14 +45,13 @@ def token_losses(outputs, labels):
     return cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
 
 
-def test_a_mean_of_row_means_runs_whole_and_is_not_cut(train, trainers):
+def test_a_mean_of_row_means_is_cut_by_its_rows(train, trainers):
     def loss(outputs, labels, num_items_in_batch):
         return (token_losses(outputs, labels).sum(1) / (labels != -100).sum(1)).mean()
 
     stock, ours = trainers
-    assert train(ours, compute_loss_func=loss) == pytest.approx(train(stock, compute_loss_func=loss), rel=1e-5)
-    with pytest.raises(ValueError, match="Lower per_device_train_batch_size"):
-        train(ours, compute_loss_func=loss, step_options={"microbatch": 1})
+    cut = train(ours, compute_loss_func=loss, step_options={"microbatch": 3})
+    assert cut == pytest.approx(train(stock, compute_loss_func=loss), rel=1e-5)
 
 
 def test_losses_whose_count_is_known_are_cut(train, trainers):
@@ -67,38 +67,13 @@ def test_losses_whose_count_is_known_are_cut(train, trainers):
     assert train(ours, smooth, **cut) == pytest.approx(train(stock, smooth), rel=1e-5)
 
 
-def test_pairs_are_not_cut(train, trainers):
-    def pairs(rows):
-        chosen = torch.stack([row["input_ids"] for row in rows])
-        return {"input_ids": torch.cat([chosen, (chosen * 3 + 1) % 16])}
-
+def test_a_backward_inside_compute_loss_is_weighed_with_the_loss(train, trainers):
     def compute_loss(self, model, inputs, **_):
-        chosen, rejected = model(**inputs).logits[:, -1, 0].chunk(2)
-        return -logsigmoid(chosen - rejected).mean()
+        self.accelerator.backward(model.lm_head.weight.square().sum())
+        return model(**inputs).loss
 
-    stock, ours = (type("Pairs", (base,), {"compute_loss": compute_loss}) for base in trainers)
-    expected = train(stock, data_collator=pairs)
-    assert train(ours, data_collator=pairs, step_options={"microbatch": 4}) == pytest.approx(expected, rel=1e-5)
-
-
-def test_a_subclass_cannot_step_twice_or_add_a_backward(train, trainers):
-    class Twice(trainers[1]):
-        def training_step(self, *args):
-            return super().training_step(*args) + super().training_step(*args)
-
-    class Extra(trainers[1]):
-        def training_step(self, model, *args):
-            loss = super().training_step(model, *args)
-            self.accelerator.backward(model.lm_head.weight.sum())
-            return loss
-
-    class Bypass(trainers[1]):
-        def training_step(self, *_):
-            return torch.zeros(())
-
-    for kind, message in [(Twice, "twice for one batch"), (Extra, "would be lost"), (Bypass, "never reached")]:
-        with pytest.raises(RuntimeError, match=message):
-            train(kind)
+    stock, ours = (type("Penalised", (base,), {"compute_loss": compute_loss}) for base in trainers)
+    assert train(ours) == pytest.approx(train(stock), rel=1e-5)
 
 
 @pytest.fixture

@@ -136,7 +136,9 @@ def with_trainer(output, checkpoint=None):
     )
     rows = [{"rows": row, "labels": 0} for index in range(STEPS) for row in batch(index)]
     net = Net(start=1.0 if checkpoint is None else 5.0)
-    trainer = Trainer(net, arguments, train_dataset=rows, callbacks=[Collect()], step_options=options("trainer"))
+    # Not even two rows fit, so no trial can show that a cut is harmless.
+    step_options = options("trainer") | {"check_cuts": False}
+    trainer = Trainer(net, arguments, train_dataset=rows, callbacks=[Collect()], step_options=step_options)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     masters = load_file(Path(output, f"checkpoint-{STEPS}", "truestep_masters.safetensors"))
     return {"reports": reports, "weights": as_lists(net.state_dict()), "masters": as_lists(masters)}

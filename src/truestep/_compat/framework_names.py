@@ -8,12 +8,17 @@ TRAINER = Owner(
     TRANSFORMERS,
     "transformers.trainer:Trainer",
     names("override", "_prepare_for_training _load_optimizer_and_scheduler _save_optimizer_and_scheduler"),
-    names("override", "_clip_grad_norm _get_grad_norm get_batch_samples training_step"),
-    names("patch", "_get_num_items_in_batch loss_is_scaled_for_ga"),
+    names("override", "_clip_grad_norm _get_grad_norm get_batch_samples set_initial_training_values evaluation_loop"),
+    names("patch", "training_step prediction_step _get_num_items_in_batch loss_is_scaled_for_ga"),
     names("create", "current_gradient_accumulation_steps", "sometimes"),
 )
 TRAINING_ARGUMENTS = Owner(
-    TRANSFORMERS, "transformers.training_args:TrainingArguments", names("patch", "average_tokens_across_devices")
+    TRANSFORMERS,
+    "transformers.training_args:TrainingArguments",
+    names("patch", "average_tokens_across_devices gradient_accumulation_steps eval_accumulation_steps"),
+)
+REBALANCING_SAMPLER = Owner(
+    TRANSFORMERS, "transformers.trainer_pt_utils:BatchRebalanceSampler", names("patch", "_yield_global_batch")
 )
 CALLBACK_HANDLER = Owner(
     TRANSFORMERS,
@@ -24,6 +29,9 @@ CALLBACK_HANDLER = Owner(
 ACCELERATE = Library("accelerate", "1.16")
 
 ACCELERATOR = Owner(ACCELERATE, "accelerate.accelerator:Accelerator", names("patch", "backward"))
+SAMPLER_SHARD = Owner(
+    ACCELERATE, "accelerate.data_loader:BatchSamplerShard", names("patch", "even_batches", "sometimes")
+)
 ACCELERATED_OPTIMIZER = Owner(
     ACCELERATE,
     "accelerate.optimizer:AcceleratedOptimizer",

@@ -9,8 +9,8 @@ from truestep._optimizers.frameworks import require_installed
 require_installed("transformers", "accelerate")
 
 import contextlib
-import logging
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,23 @@ import torch
 import transformers
 from torch import nn
 
+from truestep._comm import c10d
+from truestep._comm.control import control_of
+from truestep._compat import patch, wrap
+from truestep._errors import LayoutError, StepError
+from truestep._frameworks import checkpoints
 from truestep._reducers import Mean
 from truestep._report import Report
 from truestep._step.step import Step
-from truestep.integrations import _counting, _loss_graph, _saving, _window
-from truestep.integrations import _trainer_hooks as engine
+from truestep.integrations import _counting, _loss_graph
+from truestep.integrations._trainer import hooks, saving
+from truestep.integrations._trainer.evaluation import Evaluation
+from truestep.integrations._trainer.loader import Filler, Loader
+from truestep.integrations._trainer.logs import Logs
+from truestep.integrations._trainer.loss import WindowLoss
+from truestep.integrations._trainer.stepping import Stepping
 
 __all__ = ["Trainer", "TrainerMixin", "causal_lm_loss"]
-
-_logger = logging.getLogger("truestep")
 
 
 def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
@@ -64,11 +72,11 @@ def _shifts_labels(model: nn.Module, *, otherwise: bool) -> bool:
     return otherwise if inner is None else inner.can_generate() and not inner.config.is_encoder_decoder
 
 
-class TrainerMixin(engine.TrainerHooks):
+class TrainerMixin(hooks.TrainerHooks):
     """Gives truestep's step to a subclass of `transformers.Trainer`. List it first among the bases.
 
-    The subclass's `compute_loss` and `training_step` run once for each microbatch, and again after memory runs out.
-    They return the mean loss over their inputs, or a sum divided by `num_items_in_batch`.
+    A `compute_loss` or `training_step` that a class before or after it defines runs once for each microbatch. It runs
+    again after memory runs out, and in a trial of what its loss counts.
 
     Args:
         step_options: Keywords for `Step`, such as `skip` or `grad_dtype`. `clip` replaces `max_grad_norm`.
@@ -85,8 +93,11 @@ class TrainerMixin(engine.TrainerHooks):
     # Private names carry a prefix, as they share the instance with those of any subclass.
     args: Any
     accelerator: Any
+    model: Any
     model_wrapped: Any
     optimizer: Any
+    is_deepspeed_enabled: bool
+    is_in_train: bool
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -96,94 +107,138 @@ class TrainerMixin(engine.TrainerHooks):
             )
 
     def __init__(self, *args: Any, step_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        engine.require_trainer()
+        hooks.require_trainer()
         self.last_report: Report | None = None
         self._truestep_options = dict(step_options or {})
         if taken := sorted(self._truestep_options.keys() & {"model", "optimizer", "split", "rows"}):
             raise ValueError(f"The Trainer sets Step's {taken[0]} itself. Remove it from step_options.")
-        self._truestep: Step | None = None
-        self._truestep_window: list[_window.Batch] = []
-        self._truestep_stepped = False
+        self._truestep: WindowLoss | None = None
+        self._truestep_loader: Loader | None = None
+        self._truestep_window: list[Any] = []
+        self._truestep_logs = Logs()
+        self._truestep_stepping = self._truestep_stepped = False
         self._truestep_passing = contextlib.ExitStack()
         super().__init__(*args, **kwargs)
-        engine.require_supported(self)
-        if self.args.auto_find_batch_size:
-            _logger.warning("auto_find_batch_size is switched off: a batch that does not fit is split within its step.")
-            self.args.auto_find_batch_size = False
+        hooks.require_supported(self)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As stock's. Meanwhile the loop hands its batches to truestep, which calls `training_step`."""
+        with wrap(self, training_step=self._truestep_collect), self._truestep_passing:
+            return super().train(*args, **kwargs)  # type: ignore[misc]
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """As stock's, once it is certain that all ranks will take as many steps."""
+        self._truestep_loader = Loader(dataloader)
+        length = len(dataloader) if transformers.trainer_utils.has_length(dataloader) else 0
+        steps = -(-length // args.gradient_accumulation_steps)
+        most, fewest = control_of(c10d.world_ranks()).maximum("starting a Trainer", [steps, -steps])
+        if most != -fewest:
+            raise ValueError(
+                f"The ranks' loaders make between {-fewest} and {most} steps in an epoch, so some ranks would wait for "
+                "ever. Give them as many batches each, or return accelerator.prepare(loader) with all of the rows."
+            )
+        return super().set_initial_training_values(args, dataloader)  # type: ignore[misc]
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
         """Start an accumulation window."""
         self._truestep_window, self._truestep_stepped = [], False
         inherited = super().get_batch_samples  # type: ignore[misc]
         self._truestep_passing.close()
-        batches, count = engine.window_of(self, lambda: inherited(*args, **kwargs))
-        if batches:
-            self._truestep_passing.enter_context(engine.refusing_backward(self))
-        return batches, count
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: object = None) -> torch.Tensor:
+        def window(iterator: Iterator[Any]) -> list[Any]:
+            return hooks.window_of(self, lambda: inherited(iterator, num_batches, *args, **kwargs))
+
+        if self._truestep is None or self._truestep_loader is None:
+            return window(epoch_iterator), None
+        step = self._truestep.stepping.current()
+        return self._truestep_loader.fetch(window, epoch_iterator, num_batches, self, step), None
+
+    def _truestep_collect(self, training_step: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Keep the inputs until the window's last, then take the whole step. The losses returned sum to the step's."""
-        if self._truestep_stepped:
-            raise RuntimeError(
-                f"{type(self).__name__} called super().training_step() twice for one batch, which would take two "
-                "optimizer steps. Call it once, and add the losses in compute_loss."
-            )
-        self._truestep_window.append(_window.Batch(inputs))
+        if self._truestep_stepping:  # An override that calls itself.
+            return training_step(model, inputs, *args, **kwargs)
+        self._truestep_window += [] if isinstance(inputs, Filler) else [inputs]
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        window, self._truestep_window = tuple(self._truestep_window), []
-        with engine.optimizer_callbacks(self) as events:
-            self.last_report = report = self._truestep_open()(self._truestep_loss_fn(model), window)
-        self._truestep_stepped = True
-        engine.pass_over_the_loops_step(self, events, self._truestep_passing)
+        batches, self._truestep_window, loss = self._truestep_window, [], self._truestep_open()
+        control = loss.stepping.renew().layout._control
+        with patch(self, _truestep_stepping=True), hooks.optimizer_callbacks(self, control) as events:
+            report = loss.take_step(functools.partial(training_step, model), hooks.is_stock(training_step), batches)
+        loss.stepping.end_step()
+        self.last_report, self._truestep_stepped = report, True
+        self._truestep_logs.add(report)
+        hooks.pass_over_the_loops_step(self, events, self._truestep_passing)
         return torch.tensor(report.loss, device=self.args.device)
 
-    def _truestep_loss_fn(self, model: nn.Module) -> Callable[[_window.Window], Mean]:
-        inherited = super().training_step  # type: ignore[misc]
-        shifted = _shifts_labels(model, otherwise=False)
-        generates = (inner := _pretrained(model)) is not None and inner.can_generate()
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Beside the loss go the microbatch size, and the retries, skips and statistics since the last line."""
+        if "loss" in logs and "learning_rate" in logs:
+            logs.update(self._truestep_logs.take() | logs)
+        super().log(logs, *args, **kwargs)  # type: ignore[misc]
 
-        def loss_fn(piece: _window.Window) -> Mean:
-            ((inputs, cut),) = piece
-            in_doubt = cut and _counting.has_label_sequences(inputs)  # Before compute_loss pops the labels.
-            expected = _counting.count_labels(inputs, shifted=shifted).to(self.args.device)
-            offered = expected.clamp(min=1)
-            loss = engine.loss_of(self, lambda: inherited(model, inputs, offered))
-            if in_doubt:
-                _counting.require_known_count(loss, offered, generates=generates)
-            return _counting.as_mean(loss, expected, offered)
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """As stock's, but a batch that does not fit in memory is cut."""
+        with contextlib.ExitStack() as stack:
+            # The loop prepares the model before its first batch.
+            evaluation = functools.cache(lambda: self._truestep_evaluation(stack))
 
-        return loss_fn
+            def predict(prediction_step: Any, model: nn.Module, inputs: Any, *more: Any, **options: Any) -> Any:
+                def run(piece: Any) -> Any:
+                    with patch(self, prediction_step=prediction_step):
+                        return prediction_step(model, piece, *more, **options)
 
-    def _truestep_open(self) -> Step:
+                return run(inputs) if (cutting := evaluation()) is None else cutting.predict(run, inputs)
+
+            if not self._truestep_stepping:
+                stack.enter_context(wrap(self, prediction_step=predict))
+            return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+
+    def _truestep_evaluation(self, stack: contextlib.ExitStack) -> Evaluation | None:
+        """None for a model that a Step cannot describe, which is evaluated as under stock."""
+        try:
+            model = self.model_wrapped if self.is_deepspeed_enabled else self.model
+            is_open = self._truestep is not None and self.is_in_train
+            step = self._truestep_open().stepping.current() if is_open else stack.enter_context(Step(model))
+        except (LayoutError, StepError, TypeError, ValueError):
+            return None
+        evaluation = Evaluation(self, step, shifted=_shifts_labels(self.model, otherwise=False))
+        stack.enter_context(evaluation.patches)
+        return evaluation
+
+    def _truestep_open(self) -> WindowLoss:
         if self._truestep is None:
-            limit = self.args.max_grad_norm
-            options: dict[str, Any] = {"clip": limit if limit and limit > 0 else None, **self._truestep_options}
-            cutting = _window.Splitter(self.args.train_batch_size)
-            self._truestep = Step(self.model_wrapped, self.optimizer, split=cutting.split, rows=cutting.rows, **options)
-            self._truestep._wrappers.under_adapter = True
+            generates = (inner := _pretrained(self.model)) is not None and inner.can_generate()
+            stepping, shifted = Stepping(self, self._truestep_options), _shifts_labels(self.model, otherwise=False)
+            stepping.renew()
+            self._truestep = WindowLoss(self, stepping, shifted=shifted, generates=generates)
         return self._truestep
 
     def _truestep_close(self) -> None:
         self._truestep_passing.close()
+        self._truestep_logs = Logs()
         if self._truestep is not None:
-            self._truestep.close()
+            self._truestep.stepping.close()
             self._truestep = None
 
     def _truestep_norm(self) -> float:
         if not self._truestep_stepped or self.last_report is None:
             raise RuntimeError(
-                f"{type(self).__name__}.training_step never reached truestep's. Call super().training_step(), or put "
-                "TrainerMixin before the class that defines it."
+                f"{type(self).__name__} has got to the optimizer without truestep's step. Start its loop through "
+                "super().train(), and have the loop call self.training_step() for each batch."
             )
         return self.last_report.grad_norm
 
-    def _truestep_save(self, folder: str) -> None:
-        if self._truestep is not None:
-            _saving.save(self._truestep, Path(folder), writing=self.args.should_save)
+    def _truestep_save(self, folder: str, save_stocks_files: Callable[[], None]) -> None:
+        # DeepSpeed's own files would hold the Step a second time.
+        engines = [self.model_wrapped.basic_optimizer] if self.is_deepspeed_enabled else []
+        with patch(checkpoints.steps_of(engines[0]), latest=None) if engines else contextlib.nullcontext():
+            save_stocks_files()
+        if (loss := self._truestep) is not None:
+            saving.save(loss.stepping.current(), loss.weighing, Path(folder), writing=self.args.should_save)
 
     def _truestep_load(self, folder: str) -> None:
-        _saving.load(self._truestep_open(), Path(folder))
+        loss = self._truestep_open()
+        loss.weighing = saving.load(loss.stepping.current(), Path(folder)) or loss.weighing
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

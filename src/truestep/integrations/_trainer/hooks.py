@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import transformers
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
+from truestep._comm.control import Control
 from truestep._compat import framework_names, patch
+from truestep._frameworks.accelerate import unwrapped
 from truestep.integrations import _loss_graph
 
 _CALLBACKS = ("on_pre_optimizer_step", "on_optimizer_step")
@@ -23,7 +25,7 @@ class TrainerHooks:
     _truestep_open: Callable[[], Any]
     _truestep_close: Callable[[], None]
     _truestep_norm: Callable[[], float]
-    _truestep_save: Callable[[str], None]
+    _truestep_save: Callable[[str, Callable[[], None]], None]
     _truestep_load: Callable[[str], None]
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -38,8 +40,8 @@ class TrainerHooks:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
-        self._truestep_save(output_dir)
+        inherited = super()._save_optimizer_and_scheduler  # type: ignore[misc]
+        self._truestep_save(output_dir, lambda: inherited(output_dir))
 
     def _clip_grad_norm(self, *_: Any, **__: Any) -> float:
         return self._truestep_norm()
@@ -50,6 +52,8 @@ class TrainerHooks:
 
 def require_trainer() -> None:
     framework_names.TRAINER.require(transformers.Trainer)
+    framework_names.REBALANCING_SAMPLER.require(transformers.trainer_pt_utils.BatchRebalanceSampler)
+    framework_names.SAMPLER_SHARD.require()
     framework_names.TRANSFORMERS.check_version()
     _loss_graph.require_names()
 
@@ -77,56 +81,31 @@ def require_supported(trainer: Any) -> None:
         raise ValueError(f"truestep's Trainer does not work with {found[0]}.")
 
 
-def window_of(trainer: Any, get_batch_samples: Callable[[], Any]) -> tuple[list[Any], None]:
+def window_of(trainer: Any, get_batch_samples: Callable[[], Any]) -> list[Any]:
     """A training window, without Trainer's own count and its collective. Evaluation still uses them."""
     with patch(trainer, _get_num_items_in_batch=lambda *_: None):
         batches, count = get_batch_samples()
     if count is not None:
         raise ValueError(f"truestep's Trainer does not work with {_OWN_COUNT}.")
-    return batches, None
+    return list(batches)
 
 
-def loss_of(trainer: Any, training_step: Callable[[], object]) -> torch.Tensor:
-    """Run a `training_step` as if its inputs were the whole batch, and take the loss that it would call backward on."""
-    losses: list[torch.Tensor] = []
-    with (
-        patch(trainer.accelerator, backward=lambda loss, **_: losses.append(loss)),
-        patch(trainer.args, average_tokens_across_devices=False),
-        patch(trainer, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True),
-    ):
-        training_step()
-    if len(losses) != 1:
-        raise RuntimeError(
-            f"training_step called accelerator.backward() {len(losses)} times. truestep runs the backward itself, and "
-            "needs one call with the whole loss."
-        )
-    return losses[0]
-
-
-def refusing_backward(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """For the length of a window. Only a backward inside `loss_of` becomes part of the step."""
-
-    def backward(*_: object, **__: object) -> None:
-        raise RuntimeError(
-            f"{type(trainer).__name__} called accelerator.backward() outside truestep's step, where its gradient would "
-            "be lost. Add that term in compute_loss, or put TrainerMixin before the class that defines training_step."
-        )
-
-    return patch(trainer.accelerator, backward=backward)
+def is_stock(training_step: Any) -> bool:
+    code = getattr(getattr(training_step, "__func__", None), "__code__", None)
+    return code is not None and code.co_filename == inspect.getfile(transformers.Trainer)
 
 
 @contextlib.contextmanager
-def optimizer_callbacks(trainer: Any) -> Iterator[list[str]]:
+def optimizer_callbacks(trainer: Any, control: Control) -> Iterator[list[str]]:
     """Run the callbacks around the optimizer's step while the gradients exist. Yields the events that have run."""
-    handler, inner, ran = trainer.callback_handler, trainer.optimizer, list[str]()
-    while hasattr(inner, "accelerator_state"):
-        inner = inner.optimizer
+    handler, inner, ran = trainer.callback_handler, unwrapped(trainer.optimizer), list[str]()
 
     def hook_for(event: str) -> Callable[..., None]:
         def hook(*_: object) -> None:
             if event not in ran:  # A subclass's step may call its parent's, which runs the hooks again.
                 ran.append(event)
-                trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
+                with patch(control, in_attempt=False):  # Every rank gets here once, so a callback may take a norm.
+                    trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
 
         return hook
 

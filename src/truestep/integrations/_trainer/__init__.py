@@ -1,0 +1,1 @@
+"""The parts of truestep's Trainer. Only `hooks` and `evaluation` import Transformers."""

@@ -1,0 +1,126 @@
+"""Running a `training_step` on one microbatch, so that the backwards that it calls become part of a step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from truestep._compat import patch, wrap
+from truestep._reducers import Mean, Sum
+from truestep._step.observed import nodes_behind
+from truestep._step.plan import StepPlan
+from truestep.integrations._trainer.weights import Weight
+
+Weigh = Callable[[torch.Tensor], Weight]
+_GRADIENT = torch.Tensor.grad
+
+
+class ByStep(TorchFunctionMode):
+    """The Step runs the one backward: where it is called, as an override may rely on that, or else `later`.
+
+    The gradients are then the window's unfinished sums. If the code looks at them, or asks for another backward, its
+    result is of no use, and it must run `apart`.
+    """
+
+    def __init__(self, plan: StepPlan, weigh: Weigh, *, later: bool) -> None:
+        super().__init__()
+        self._plan, self._weigh, self._later = plan, weigh, later
+        self._patches = contextlib.ExitStack()
+        self._result: Mean | Sum | None = None
+        self.needs_gradients = False
+
+    def run(self, accelerator: Any, training_step: Callable[[], object]) -> Mean | Sum | None:
+        """None if it has asked for no backward."""
+        with patch(accelerator, backward=self._for_accelerator), self._patches:
+            self._patches.enter_context(wrap(torch.autograd, backward=self._for_torch))
+            try:
+                training_step()
+            except (AttributeError, RuntimeError, TypeError):
+                if not self.needs_gradients:  # Otherwise it has missed those of a backward that was left out.
+                    raise
+        result, self._result = self._result, None
+        return result
+
+    def _for_accelerator(self, loss: torch.Tensor, **options: Any) -> None:
+        self._take(loss, is_plain=not _torch_options(options), later=self._later)
+
+    def _for_torch(self, backward: Callable[..., None], loss: Any, *more: Any, **options: Any) -> None:
+        if _trains(loss, options):
+            is_plain = all(each is None or each is False for each in (*more, *options.values()))
+            self._take(_added(loss), is_plain=is_plain, later=False)
+        else:
+            backward(loss, *more, **options)
+
+    def _take(self, loss: torch.Tensor, *, is_plain: bool, later: bool) -> None:
+        if self._result is not None or not is_plain:
+            self.needs_gradients = True
+            return
+        self._result = self._weigh(loss).of(loss)
+        if not later:
+            self._patches.close()  # The Step is about to take back its own patch, which lies under this one.
+            assert self._plan.finish_microbatch is not None
+            self._plan.finish_microbatch(self._result)
+            self._patches.enter_context(wrap(torch.autograd, backward=self._for_torch))
+            self._patches.enter_context(self)
+
+    def __torch_function__(self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.needs_gradients |= getattr(function, "__self__", None) is _GRADIENT
+        return function(*args, **(kwargs or {}))
+
+
+def apart(
+    accelerator: Any, training_step: Callable[[], object], weigh: Weigh, plan: StepPlan, scale: float
+) -> tuple[Mean | Sum | None, int]:
+    """It runs its own backwards, and finds the gradients of this microbatch alone. Also returns how many it ran.
+
+    They are weighed afterwards, by the first loss's count. Shards hold the other ranks' too, so there it is before.
+    """
+    weights: list[Weight] = []
+    losses: list[torch.Tensor] = []
+    backward = torch.autograd.backward
+
+    def scaled(loss: torch.Tensor, given: Any = None, *more: Any, **options: Any) -> None:
+        weights[:] = weights or [weigh(loss)]
+        losses.append(loss.detach())
+        with patch(torch.autograd, backward=backward):  # A checkpoint's own is scaled already.
+            backward(loss * (weights[0].factor if plan.needs_every_backward else scale), given, *more, **options)
+
+    def for_torch(loss: Any, given: Any = None, *more: Any, **options: Any) -> None:
+        if given is None and _trains(loss, options):
+            scaled(_added(loss), given, *more, **options)
+        else:
+            backward(loss, given, *more, **options)
+
+    def for_accelerator(loss: torch.Tensor, gradient: Any = None, **options: Any) -> None:
+        scaled(loss, gradient, **_torch_options(options))
+
+    with patch(accelerator, backward=for_accelerator), patch(torch.autograd, backward=for_torch):
+        returned = training_step()
+    if not weights:
+        return None, 0
+    factor = weights[0].factor / scale
+    for param in () if plan.needs_every_backward else plan.hidden_from_loss:
+        if param.grad is not None:
+            param.grad = param.grad * (factor.to(param.device) if isinstance(factor, torch.Tensor) else factor)
+    value = returned.detach() if isinstance(returned, torch.Tensor) and returned.numel() == 1 else _added(losses)
+    return weights[0].of(value.clone().requires_grad_()), len(losses)
+
+
+def _trains(loss: Any, options: dict[str, Any]) -> bool:
+    """Otherwise it is after the gradient of an input, or of cached features."""
+    leaves = (getattr(node, "variable", None) for node in nodes_behind(loss))
+    return options.get("inputs") is None and any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+
+
+def _torch_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "scale_wrt_gas"}  # That one is DeepSpeed's.
+
+
+def _added(losses: Any) -> torch.Tensor:
+    return losses if isinstance(losses, torch.Tensor) else functools.reduce(torch.add, losses)

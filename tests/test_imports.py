@@ -11,11 +11,31 @@ LAYERS = [
     *("__main__", "integrations", "_check", "__init__"),
     *(
         f"_step.{name}"
-        for name in ("step", "update", "own_loop", "cut_check", "trial", "evidence", "probe", "rehearsal")
+        for name in (
+            "step",
+            "update",
+            "own_loop",
+            "cut_check",
+            "sequence_check",
+            "trial",
+            "evidence",
+            "probe",
+            "rehearsal",
+        )
     ),
     *(
         f"_step.{name}"
-        for name in ("run", "remedies", "spilling", "cut", "microbatches", "passes", "totals", "transport")
+        for name in (
+            "run",
+            "remedies",
+            "spilling",
+            "sequence_cut",
+            "cut",
+            "microbatches",
+            "passes",
+            "totals",
+            "transport",
+        )
     ),
     *(
         f"_step.{name}"

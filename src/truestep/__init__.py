@@ -1,6 +1,7 @@
 """A training step that equals the one-process step on any parallel layout, and survives running out of memory."""
 
 from truestep import policies
+from truestep._batch.sequences import Sequences
 from truestep._engines import Pipeline
 from truestep._errors import LayoutError, StepError
 from truestep._layout.layout import Layout
@@ -22,6 +23,7 @@ __all__ = [
     "Min",
     "Pipeline",
     "Report",
+    "Sequences",
     "Step",
     "StepError",
     "Sum",

@@ -14,6 +14,9 @@ _BISECT_EVERY = 4
 # spike, the steps left to 200 are enough to double and bisect back to the limit.
 _FIRST_PATIENCE = 90
 _LAST_PATIENCE = 160
+# What is left of a budget of tokens that has failed, and how near to the limit its search ends.
+_GIVING_WAY = 0.7
+_CLOSE_ENOUGH = 1.5
 # Rows whose sizes lie within a quarter of a doubling share one search.
 _CLASSES_PER_DOUBLING = 4
 
@@ -95,6 +98,47 @@ class Sizer:
             self.size, self.calm = size, 0
 
 
+@dataclass
+class Budget:
+    """The most tokens in a microbatch; 0 for no limit. The other fields are as in a `Sizer`.
+
+    Equally many tokens need more memory in longer rows, so a size that has fitted may fail later. It then gives way
+    by a wide margin, and does not creep back.
+    """
+
+    size: int = 0
+    fits: int = 0
+    fails: int = 0
+    calm: int = 0
+    patience: int = _FIRST_PATIENCE
+    memory_tight: int = 0
+
+    def failed(self, tried: int, *, again: bool = False) -> None:
+        """`again`: this batch has failed before."""
+        if 0 < self.fits < tried and self.calm < _BISECT_EVERY and not again:
+            self.size, self.fails, self.patience = self.fits, self.size, _LAST_PATIENCE
+        elif again or not self.size or 2 * tried <= self.size:
+            self.size, self.fails, self.patience = max(tried // 2, 1), tried, _FIRST_PATIENCE
+        else:
+            self.size = self.fails = max(int(_GIVING_WAY * min(tried, self.size)), 1)
+        self.fits = self.calm = self.memory_tight = 0
+
+    def succeeded(self, tried: int, *, memory_tight: bool = False) -> None:
+        self.memory_tight = self.memory_tight + 1 if memory_tight else 0
+        if self.memory_tight >= 2:
+            self.fits, self.size = 0, self.size or tried
+            self.failed(tried)
+        # A batch that is far within the budget tests nothing.
+        if memory_tight or not self.size or 2 * tried < self.size:
+            return
+        self.calm += 1
+        if not self.fails or self.fails < _CLOSE_ENOUGH * self.size:
+            if self.calm >= (self.patience if self.fails else 2):
+                self.fits, self.size, self.fails, self.calm = self.size, math.ceil(self.size / _GIVING_WAY), 0, 0
+        elif self.calm >= _BISECT_EVERY:
+            self.fits, self.size, self.calm = self.size, math.isqrt(self.size * self.fails), 0
+
+
 def class_of(row_size: int) -> int:
     return math.ceil(_CLASSES_PER_DOUBLING * math.log2(max(row_size, 1)))
 
@@ -107,6 +151,8 @@ class Sizes:
     # None until a batch has been seen, which then takes the latest search for its own.
     latest_class: int | None = None
     others: dict[int, Sizer] = field(default_factory=dict)
+    # Under `Sequences`. It is kept apart, so that rows are never read as tokens.
+    tokens: Budget = field(default_factory=Budget)
 
     @property
     def smallest(self) -> float:

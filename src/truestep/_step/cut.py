@@ -11,20 +11,26 @@ from typing import Any
 
 from truestep._batch import forms, tree
 from truestep._batch.cutter import Cutter, ceil_div, largest_of
+from truestep._batch.sequences import Sequences
 from truestep._batch.sizer import Ladder, Sizes, class_of
 from truestep._batch.tree import AS_STRUCTURE, Reading
+from truestep._recovery.guard import Failure
 from truestep._step.observed import choices_of, code_of
+from truestep._step.passes import Place
 from truestep._step.plan import StepPlan
 from truestep._step.verdicts import Finding, Outcome, Verdict
 
 # The number of microbatches depends on these. Each rank first takes its own for everybody's, as they often are.
 _LIMITS = ("rows", "row_class", "limited", "forbidden", "unit")
-KEYS = (*_LIMITS, "highest_limits", "lowest_limits", "count", "size", "tokens", "empty", "lender", "due")
+SHARED_KEYS = ("highest_limits", "lowest_limits", "count", "size", "tokens", "empty", "lender", "due")
 
 
 class Cut:
     """All ranks take the same decisions, from what `propose` and `accept` have exchanged."""
 
+    keys: tuple[str, ...] = (*_LIMITS, *SHARED_KEYS)
+    # What a size counts.
+    noun = "row"
     cutter: Cutter
 
     def __init__(self, fn: Callable[..., object], batch: Any, plan: StepPlan, sizes: Sizes, training: bool) -> None:
@@ -46,12 +52,16 @@ class Cut:
 
     @functools.cached_property
     def verdict(self) -> Verdict:
+        kind = forms.form(self.batch), *self.readings
+        return self._plan.observed.verdicts.setdefault((self._work(), *kind), Verdict())
+
+    def _work(self) -> object:
         modes = hash(tuple(layer.training for layer in self._plan.layers()))
-        work = code_of(self._fn), choices_of(self._fn), self._training, modes
-        return self._plan.observed.verdicts.setdefault((work, forms.form(self.batch), *self.readings), Verdict())
+        return code_of(self._fn), choices_of(self._fn), self._training, modes
 
     def cutter_for(self, reading: int, unit: int = 1) -> Cutter:
         chosen = self.readings[min(reading, len(self.readings) - 1)]
+        assert not isinstance(self._options.split, Sequences)
         return Cutter(self.batch, self._options.split, self._options.rows, chosen, unit)
 
     def start_agreeing(self) -> None:
@@ -134,6 +144,24 @@ class Cut:
 
     def pieces(self) -> list[Any]:
         return self.cutter.cut(count) if (count := self._pieces_here()) else []
+
+    def in_order(self, name: str, values: list[Any], microbatches: list[Any] | None = None) -> list[Any]:
+        """A `Cat`'s value from each real microbatch, as parts that concatenate in the batch's order and width.
+
+        It is local, and gradients pass through. `microbatches` are a trial's, and by default those of `pieces`.
+        """
+        return values
+
+    def put_in_order(self, joined: dict[str, list[Any]], microbatches: list[Any] | None = None) -> None:
+        joined.update({name: self.in_order(name, values, microbatches) for name, values in joined.items()})
+
+    def locate(self, failure: Failure, place: Place) -> None:
+        """A collective after memory has run out, for a cut whose microbatches differ in size."""
+
+    @property
+    def smallest_size(self) -> str:
+        size = "one row" if self.size <= 1 else f"one group of {self.size} rows"
+        return "at the smallest size that split= gives" if self._options.split else f"at {size} per microbatch"
 
     @property
     def largest(self) -> int:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from truestep._batch import forms
 from truestep._batch.cutter import Pair, ceil_div
 from truestep._recovery.guard import Guard
+from truestep._step import sequence_check
 from truestep._step.run import Run
+from truestep._step.sequence_cut import SequenceCut
 from truestep._step.trial import TOPIC, Trial
 from truestep._step.verdicts import Finding, Outcome
 from truestep._torch.profiler import label
@@ -23,6 +25,9 @@ def try_cut(fn: Callable[..., object], run: Run, guard: Guard) -> None:
     cut, has_failed = run.cut, run.remedies.failed_whole is not None
     with _in_trial(run):
         run.drop_snapshots()
+        if isinstance(cut, SequenceCut):
+            sequence_check.try_changes(fn, run, cut, guard)
+            return
         trial = Trial(fn, run, guard)
         in_full, is_first = run.maximum(TOPIC, cut.is_doubted, not cut.verdict.is_trusted and bool(cut.cutter.rows))
         turn = None if in_full and cut.is_ours else cut.verdict.cuts.bit_length()

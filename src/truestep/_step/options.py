@@ -7,10 +7,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
+from typing import cast
 
 import torch
 
 from truestep._batch.cutter import Rows, Split
+from truestep._batch.sequences import Sequences
 from truestep._norm.clip import checked_limit
 from truestep._precision.grad_dtypes import checked_dtype
 from truestep.policies import LossScale, Norm, Spikes
@@ -24,7 +26,7 @@ class Options:
 
     # None for "auto".
     microbatch: int | None
-    split: Split | None
+    split: Split | Sequences | None
     rows: Rows | None
     max_skips: int
     grad_dtype: torch.dtype | None
@@ -35,9 +37,12 @@ class Options:
     spill: bool | None
 
     def __post_init__(self) -> None:
-        if not all(function is None or callable(function) for function in (self.split, self.rows)):
+        if cast(object, self.split) is Sequences or (isinstance(self.split, Sequences) and self.rows is not None):
+            raise TypeError("Pass split=Sequences(), with its brackets and without rows=: it counts tokens by itself.")
+        function = None if isinstance(self.split, Sequences) else self.split
+        if not all(each is None or callable(each) for each in (function, self.rows)):
             raise TypeError("split and rows must be functions: split(batch, size) and rows(batch).")
-        if self.split is not None and self.rows is None and self.microbatch is None:
+        if function is not None and self.rows is None and self.microbatch is None:
             raise ValueError(
                 'With split=, microbatch="auto" needs rows=, which gives a batch\'s length in the unit of size.'
             )

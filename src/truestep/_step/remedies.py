@@ -48,7 +48,8 @@ class Remedies:
             ) from failure.error
         self.retries += 1
         phase = self._control.gather(_TOPIC, place.phase)[self._control.ranks.index(failure.cause.rank)]
-        rows = f" at {cut.size} row{'s' * (cut.size != 1)}" if cut.rows else ""
+        cut.locate(failure, place)
+        rows = f" at {cut.size} {cut.noun}{'s' * (cut.size != 1)}" if cut.rows else ""
         self._what_failed = f"Out of memory on {_where(failure)}{rows} while {self._topic}"
         self._words = f" It failed {phase}, with {failure.cause.message}"
         # A schedule holds several microbatches at once.
@@ -125,10 +126,8 @@ class Remedies:
             )
         if not cut.is_auto:
             return f'{start}{spilled}. Lower microbatch={self._plan.options.microbatch}, or pass "auto". {ending}'
-        size = "one row" if cut.size <= 1 else f"one group of {cut.size} rows"
-        unit = "at the smallest size that split= gives" if self._plan.options.split else f"at {size} per microbatch"
         advice = "Shorten the rows, checkpoint activations or shard the model further."
-        return f"{start} even {unit}{spilled}. {advice} {ending}"
+        return f"{start} even {cut.smallest_size}{spilled}. {advice} {ending}"
 
     def _objection(self) -> Finding | None:
         told = self._control.gather(_TOPIC, self._cut.why_not())

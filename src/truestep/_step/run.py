@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from truestep._batch import tree
+from truestep._batch.sequences import Sequences
 from truestep._batch.sizer import TooLarge
 from truestep._comm import c10d
 from truestep._layout.sync import Sync
@@ -19,20 +20,22 @@ from truestep._precision import divisor
 from truestep._recovery import memory, stand_ins
 from truestep._recovery.intercept import CallLog
 from truestep._recovery.snapshot import RandomState, Snapshot
-from truestep._step import agreement, cut, transport
+from truestep._step import agreement, transport
 from truestep._step.context import Context, require_usable
+from truestep._step.cut import Cut
 from truestep._step.observed import code_of
 from truestep._step.passes import Passes, Place, Watch
 from truestep._step.plan import StepPlan
 from truestep._step.remedies import Remedies
 from truestep._step.results import LocalResults
+from truestep._step.sequence_cut import SequenceCut
 from truestep._step.spilling import Spilling
 from truestep._step.state import State
 from truestep._step.totals import Flags, Totals
 from truestep._torch import dtensor
 from truestep._torch.graph import kinds_of_edges
 
-_KEYS = (*cut.KEYS, "first_stage_shapes", "other_stages_shapes")
+_KEYS = ("first_stage_shapes", "other_stages_shapes")
 # Costly checks are made at steps 1, 2, 4, 8 and so on, and then at this interval.
 _CHECK_EVERY = 512
 
@@ -65,7 +68,8 @@ class Run:
         self._function = (code_of(fn), code_of(context)), self.training
         # What a trial has shown under one context says nothing of another.
         work = fn if context is None else functools.partial(fn, context=context)
-        self.cut = cut.Cut(work, batch, plan, state.sizes if self.training else state.evaluation_sizes, self.training)
+        kind = SequenceCut if isinstance(options.split, Sequences) else Cut
+        self.cut = kind(work, batch, plan, state.sizes if self.training else state.evaluation_sizes, self.training)
         spills = self.training and (self.cut.is_auto if options.spill is None else options.spill)
         self.spilling = Spilling(plan.observed.too_large.setdefault(self._function, TooLarge()), allowed=spills)
         self.remedies = Remedies(self.cut, self.spilling, plan, self.topic, self.training)
@@ -93,7 +97,7 @@ class Run:
         propose = functools.partial(self._propose, functools.cache(self._propose_training or dict))
         self.cut.start_agreeing()
         while not self.cut.accept(
-            agreed := self._control.agree(self.topic, propose, _KEYS + agreement.KEYS * self.training)
+            agreed := self._control.agree(self.topic, propose, self.cut.keys + _KEYS + agreement.KEYS * self.training)
         ):
             pass
         if agreed["other_stages_shapes"] not in (0, agreed["first_stage_shapes"]):

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep._batch.sizer import Sizer, Sizes
+from truestep._batch.sizer import Budget, Sizer, Sizes
 from truestep._errors import StepError
 from truestep._optimizers.wrappers import GradScalerScale
 from truestep._step import saved_masters
@@ -119,12 +119,13 @@ class State:
         searches = {"microbatch": self.sizes, "evaluation_microbatch": self.evaluation_sizes}
         text = {keyword: [_kind(policy), policy and policy._state()] for keyword, policy in self._policies().items()}
         text |= {key: _by_class(sizes) for key, sizes in searches.items() if sizes.smallest < math.inf}
+        tokens = {f"{key}_tokens": _saved(each.tokens, _SIZER) for key, each in searches.items() if each.tokens.size}
         # The keys depend on the model alone, as torch.distributed.checkpoint loads into a state taken beforehand.
         return {
             "version": VERSION,
             "counters": _saved(self.counters, _COUNTERS),
             **{key: _saved(sizes.latest, _SIZER) for key, sizes in searches.items()},
-            "policies": json.dumps(text),
+            "policies": json.dumps(text | tokens),
             "masters": saved_masters.saved(plan) if masters is None else masters,
         }
 
@@ -138,7 +139,7 @@ class State:
         try:
             counters = Counters(**_fields(saved["counters"], _COUNTERS))
             text = json.loads(saved["policies"])
-            sizes = [_sizes(saved[key], *text.get(key, (None, []))) for key in ("microbatch", "evaluation_microbatch")]
+            sizes = [_sizes(saved, text, key) for key in ("microbatch", "evaluation_microbatch")]
             histories = self._matched_histories(text)
             copies = saved_masters.matched(saved.get("masters", {}), plan)
         except (ArithmeticError, AttributeError, LookupError, TypeError, json.JSONDecodeError) as error:
@@ -186,10 +187,13 @@ def _by_class(sizes: Sizes) -> list[object]:
     return [sizes.latest_class, [[row_class, _saved(sizer, _SIZER)] for row_class, sizer in sizes.others.items()]]
 
 
-def _sizes(latest: Mapping[str, Any], latest_class: int | None, others: list[Any]) -> Sizes:
-    searches = {operator.index(each[0]): Sizer(**_fields(each[1], _SIZER)) for each in others}
+def _sizes(saved: Mapping[str, Any], text: Mapping[str, Any], key: str) -> Sizes:
+    (latest_class, others), tokens = text.get(key, (None, [])), text.get(f"{key}_tokens")
     return Sizes(
-        Sizer(**_fields(latest, _SIZER)), None if latest_class is None else operator.index(latest_class), searches
+        Sizer(**_fields(saved[key], _SIZER)),
+        None if latest_class is None else operator.index(latest_class),
+        {operator.index(each[0]): Sizer(**_fields(each[1], _SIZER)) for each in others},
+        Budget() if tokens is None else Budget(**_fields(tokens, _SIZER)),
     )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from truestep._batch.cutter import Rows, Split
+from truestep._batch.sequences import Sequences
 from truestep._engines import Pipeline
 from truestep._engines.base import optimizer_engines
 from truestep._layout.layout import Layout
@@ -58,6 +59,7 @@ class Step:
         layout: Needed where the model does not show who holds copies and who sees which tokens.
         microbatch: The most rows in a microbatch, or "auto" for the most that fit in memory.
         split: `split(batch, size)` returns the microbatches of a batch that cannot be cut along dimension 0.
+            `Sequences()` sorts and trims rows of uneven length, and makes `microbatch` a number of tokens.
         rows: `rows(batch)` gives such a batch's length in the unit of `size`.
         check_cuts: Run some rows whole and in parts before a cut is trusted.
         spill: Move autograd's saved tensors out of the way where no cut helps. By default only under "auto".
@@ -87,7 +89,7 @@ class Step:
         *,
         layout: Layout | None = None,
         microbatch: int | Literal["auto"] = "auto",
-        split: Split | None = None,
+        split: Split | Sequences | None = None,
         rows: Rows | None = None,
         check_cuts: bool = True,
         spill: bool | None = None,
@@ -221,6 +223,7 @@ class Step:
                 microbatches.run(loss_fn, cut, plan, passes, early)
         finally:
             reserved.clear()
+        run.cut.put_in_order(run.results.joined)
         return None if plan.reduces_late else self._reduce(run)
 
     def _reduce(self, run: Run) -> Totals:
@@ -303,6 +306,7 @@ class Step:
         cut, passes = run.start_attempt(self._guard.call_log)
         with torch.no_grad():
             microbatches.run(fn, cut, self._plan, passes)
+        run.cut.put_in_order(run.results.joined)
         return Totals(
             self.layout,
             run.results,

@@ -31,7 +31,7 @@ TOPIC = "trying a cut"
 _QUANTILES = (0.6, 0.02, 0.98)
 # Passes on each side with their products rounded another way, before a difference is believed.
 _DISTURBED = 4
-_COUPLES = "So the loss couples rows or goes by their position, or a field only looks as if it went by row."
+COUPLES = "So the loss couples rows or goes by their position, or a field only looks as if it went by row."
 _BATCH_NORM = "The model has a BatchNorm in training mode, whose statistics are those of one microbatch."
 
 
@@ -41,7 +41,7 @@ class _Way(enum.Enum):
     NO_GRADIENTS = enum.auto()
 
 
-class _PassFailed(Exception):
+class PassFailed(Exception):
     def __init__(self, failure: Failure) -> None:
         self.out_of_memory = failure.out_of_memory
         self.reason = f"On a part of the batch, it fails with {failure.cause.message.rstrip('.')}."
@@ -55,9 +55,12 @@ class Trial:
         self._control = run.plan.layout._control
         self.reached: set[int] = set()
         self.had_gradients = False
+        # The latest pass that raised something else than an out-of-memory error.
+        self.failure: Failure | None = None
         # Code that runs for the first time may draw what it then keeps, as a lazy layer does.
         self._is_warm = not self._any(run.is_first_call)
-        self._way, self._borrowed, self._spent_graph = _Way.PLAIN, None, forms.spent_graph(run.cut.batch)
+        self._way = _Way.PLAIN if run.training else _Way.NO_GRADIENTS
+        self._borrowed, self._spent_graph = None, forms.spent_graph(run.cut.batch)
 
     def of(
         self, cutter: Cutter, size: int, *, turn: int | None, quick: bool = False, thorough: bool = False
@@ -73,7 +76,7 @@ class Trial:
                 finding = self._of_pair(functools.partial(cutter.pair, rung, turn=turn))
                 if finding.outcome == Outcome.SAME_VALUES and turn is not None:
                     finding = self._of_pair(functools.partial(cutter.pair, rung, turn=None))
-            except _PassFailed as failed:
+            except PassFailed as failed:
                 if failed.out_of_memory or (self._run.training and self._way == _Way.NO_GRADIENTS):
                     continue
                 return Finding(Outcome.RAISES, failed.reason)
@@ -87,7 +90,7 @@ class Trial:
         self._way, self._thorough = _Way.NO_GRADIENTS, False
         try:
             return self._of_pair(pair)
-        except _PassFailed:
+        except PassFailed:
             return Finding(Outcome.UNTRIED)
 
     def _rungs(self, size: int, unit: int) -> Iterator[tuple[int, _Way]]:
@@ -104,13 +107,11 @@ class Trial:
 
     def _of_pair(self, make: Callable[[], Pair]) -> Finding:
         pair = self._value(self._guard.run(make, self._run.release))
-        if not self._any(len(pair.whole) != len(pair.parts)):
+        if self._is_moot(pair):
             return Finding(Outcome.UNTRIED, "It has no two rows that could be parted.")
-        if self._run.cut.has_empty:
-            smallest = pair.parts[-1] if pair.parts else None
-            self._borrowed = transport.lend(self._plan.layout, smallest, lender=self._run.cut.lender)
+        self._borrow(pair.parts)
         if not self._is_warm:
-            self._pass(pair.parts[-1:], None)
+            self._warm_up(pair)
             self._is_warm = True
         best = Outcome.SAME_VALUES
         for quantile in _QUANTILES:
@@ -122,13 +123,24 @@ class Trial:
                 break
         return Finding(best)
 
+    def _is_moot(self, pair: Pair) -> bool:
+        return not self._any(len(pair.whole) != len(pair.parts))
+
+    def _warm_up(self, pair: Pair) -> None:
+        self._pass(pair.parts[-1:], None)
+
+    def _borrow(self, pieces: list[Any]) -> None:
+        if self._run.cut.has_empty:
+            last = pieces[-1] if pieces else None
+            self._borrowed = transport.lend(self._plan.layout, last, lender=self._run.cut.lender)
+
     def _at(self, pair: Pair, quantile: float) -> tuple[Finding, bool]:
         """With draws held at one quantile. Also returns whether there were any."""
         whole = self._pass(pair.whole, self._noise(quantile))
         has_batch_norm = self._any(whole.noise.saw_batch_norm)
         try:
             parts = self._pass(pair.parts, self._noise(quantile))
-        except _PassFailed as failed:
+        except PassFailed as failed:
             if failed.out_of_memory:
                 raise
             by_norm = Finding(Outcome.DIFFERS, _BATCH_NORM)
@@ -203,12 +215,15 @@ class Trial:
             found = {key: each for key, each in differ(firsts, seconds).items() if key in found}
         worst = min(found.values(), default=None)
         outcome = Outcome.MISCOUNTS if worst and worst.kind == Kind.COUNT else Outcome.DIFFERS
-        reason = worst and f"Between some rows run whole and the same rows in parts, {worst.text}. {_COUPLES}"
+        reason = worst and self._explain(worst.text)
         if finding := self._worst(worst and (-outcome, worst.order, reason or "")):
             return finding
         self.reached |= first.reached
         self.had_gradients |= first.has_gradient
         return Finding(Outcome.SAME if first.has_gradient or self._way == _Way.NO_GRADIENTS else Outcome.SAME_VALUES)
+
+    def _explain(self, difference: str) -> str:
+        return f"Between some rows run whole and the same rows in parts, {difference}. {COUPLES}"
 
     def _worst(self, own: tuple[int, float, str] | None) -> Finding | None:
         told = [each for each in self._control.gather(TOPIC, own) if each] if self._any(own is not None) else []
@@ -231,7 +246,7 @@ class Trial:
                 yield
 
         def work(copies: list[Any], snapshots: list[Snapshot]) -> Evidence:
-            results = LocalResults(plan.layout)
+            results, self._call_log = LocalResults(plan.layout), self._guard.call_log
             leaves: list[torch.Tensor] = _in_place_of_graphs(padded, copies) if self._spent_graph else []
             take = functools.partial(run.take, results)
             passes = Passes(
@@ -240,6 +255,7 @@ class Trial:
             with with_gradients(way != _Way.NO_GRADIENTS):
                 with noise.held() if noise else contextlib.nullcontext():
                     microbatches.run(self._fn, copies, plan, passes)
+                run.cut.put_in_order(results.joined, pieces)
                 found = evidence.of_pass(plan, noise or self._noise(0.5), results, snapshots[0], training=run.training)
             found.reached_graph = any(leaf.grad is not None for leaf in leaves)
             return found
@@ -253,7 +269,8 @@ class Trial:
             return outcome.value
         if outcome.interrupted or outcome.reached_outside:
             raise outcome.exception()
-        raise _PassFailed(outcome)
+        self.failure = None if outcome.out_of_memory else outcome
+        raise PassFailed(outcome)
 
     def _any(self, fact: bool) -> bool:
         return bool(self._control.maximum(TOPIC, [fact])[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -58,3 +59,10 @@ def as_in_caller(function: Callable[P, R]) -> Callable[P, R]:
             _frames.set_eval_frame(outer)
 
     return traced
+
+
+def expect_any_size(tensor: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """Compiled code that is given this tensor serves other sizes too, from its first graph on."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.maybe_mark_dynamic(tensor, [dim for dim in dims if tensor.size(dim) > 1])
+    return tensor

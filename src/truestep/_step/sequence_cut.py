@@ -1,0 +1,176 @@
+"""How the ranks cut one batch under `Sequences`: at what budget of tokens, and what must first be tried."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from truestep._batch import forms, row_order
+from truestep._batch.sequence_cutter import Change, SequenceCutter, costs_of
+from truestep._batch.sequences import Sequences, Traits, traits_of
+from truestep._batch.sizer import Sizes
+from truestep._batch.token_rows import TokenRows
+from truestep._recovery.guard import Failure
+from truestep._step.cut import SHARED_KEYS, Cut
+from truestep._step.passes import Place
+from truestep._step.plan import StepPlan
+from truestep._step.verdicts import Finding, Verdict
+
+# The plan depends on these, as on a `Cut`'s limits.
+_LIMITS = ("keeps_shape", "forbidden")
+_IF_FINER, _NOW = 1, 2
+
+
+class SequenceCut(Cut):
+    """`size` is the most tokens in a microbatch of any rank."""
+
+    keys = (*_LIMITS, *SHARED_KEYS, "rows", "ours", "sorts")
+    noun = "token"
+    cutter: SequenceCutter
+
+    def __init__(self, fn: Callable[..., object], batch: Any, plan: StepPlan, sizes: Sizes, training: bool) -> None:
+        super().__init__(fn, batch, plan, sizes, training)
+        assert isinstance(plan.options.split, Sequences)
+        self.sequences = plan.options.split
+        # Whether any rank regroups its rows, and whether a parameter was reached that no trial has judged.
+        self.sorts = self.has_new_params = False
+        # The tokens of the microbatch that ran out of memory: 0 if it cannot be cut, and None before a failure.
+        self._failed: int | None = None
+        self._failures = 0
+
+    @functools.cached_property
+    def _traits(self) -> Traits:
+        return traits_of(self._plan.layers())
+
+    @functools.cached_property
+    def _table(self) -> TokenRows:
+        return TokenRows(self.batch, self.sequences, has_decoder=self._traits.has_decoder)
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        kind = forms.form(self.batch), frozenset(self._table.fields), self.sequences
+        return self._plan.observed.verdicts.setdefault((self._work(), *kind), Verdict())
+
+    def propose(self) -> dict[str, int]:
+        plan, options, sequences = self._plan, self._options, self.sequences
+        if not self._are_agreed:
+            keeps_shape = self._traits.goes_by_width or bool(self.verdict.mixes_ranks)
+            self._limits = {"keeps_shape": int(keeps_shape), "forbidden": int(self.why_not() is not None)}
+        costs = costs_of(
+            on_cpu=all(device.type == "cpu" for device in (plan.layout._copies.device, *plan.devices)),
+            gathers_weights=plan.gathers_weights,
+            skips_other_sequences=self._traits.skips_other_sequences,
+        )
+        is_free = not any(self._limits.values())
+        cutter = self.cutter = SequenceCutter(self._table, sequences, costs, sorts=is_free, parts=is_free)
+        cutter.is_capped = not self.is_auto or sequences._ceiling > 0
+        found = 0 if self._limits["forbidden"] or not self.is_auto else self._sizes.tokens.size
+        count = cutter.needs(min(filter(None, [options.microbatch, found, sequences._ceiling]), default=0))
+        self._own_count, changes = count, cutter.changes()
+        is_cut = count > plan.allowed(len(self._table.batches) or 1) or Change.PARTING in changes
+        checksum = zlib.crc32(repr(self._limits).encode())
+        return {
+            **self._limits,
+            **{"highest_limits": checksum, "lowest_limits": -checksum, "sorts": cutter.sorts},
+            **{"rows": cutter.rows or 0, "count": count, "size": cutter.largest(count), "tokens": cutter.tokens()},
+            **{"empty": not count, "lender": plan.layout._control.index + 1 if count else 0},
+            "ours": bool(changes) if cutter.sorts else is_cut and self.is_auto,
+            "due": _NOW if self.is_doubted else self._urgency(changes),
+        }
+
+    def _urgency(self, changes: Mapping[Change, float]) -> int:
+        """Another rank, or a schedule, may have this one cut finer than it would."""
+        if self.was_tried or not self._options.check_cuts or self._limits["forbidden"]:
+            return 0
+        if self.untried(changes):
+            return _NOW if self.cutter.sorts or self.is_auto or Change.PARTING in changes else 0
+        return _IF_FINER * (
+            self._plan.layout._control.size > 1 and bool(self.untried(self.cutter.changes(finest=True)))
+        )
+
+    def untried(self, changes: Mapping[Change, float]) -> list[Change]:
+        """Or tried where much less was at stake. A term that couples rows may also start after a warm-up."""
+        verdict = self.verdict
+
+        def is_due(change: Change, share: float) -> bool:
+            width, tried_share = verdict.changes.get(change, (0, 0.0))
+            is_stale = change in (Change.GROUPS, Change.PARTING) and (verdict.cuts + 1).bit_count() == 1
+            return is_stale or self.cutter.width >= 2 * width or share >= 2 * tried_share
+
+        return [change for change, share in changes.items() if is_due(change, share)]
+
+    def why_not(self) -> Finding | None:
+        return self.objection or self.verdict.forbidden
+
+    def accept(self, agreed: Mapping[str, int]) -> bool:
+        is_settled = self._are_agreed or agreed["highest_limits"] == -agreed["lowest_limits"]
+        self._limits, self._are_agreed = {key: agreed[key] for key in _LIMITS}, True
+        if not is_settled:
+            return False
+        allowed = self._plan.allowed
+        self.count = count = agreed["count"] and allowed(agreed["count"])
+        self.rows, self.lender, self.has_empty = agreed["rows"], agreed["lender"] - 1, bool(count and agreed["empty"])
+        self.tokens, self.size = agreed["tokens"] * len(self._plan.layout._global.data), agreed["size"]
+        self.sorts, self.is_forbidden, self._failed = bool(agreed["sorts"]), bool(agreed["forbidden"]), None
+        self.is_ours = bool(agreed["ours"]) or (self.sorts and count > 1)
+        self.is_due = agreed["due"] == _NOW or (agreed["due"] == _IF_FINER and count > 1 and self.is_ours)
+        is_free = self.cutter.sorts or (self.is_ours and self.is_auto)
+        self.cutter.refine(count if is_free else self._own_count and allowed(self._own_count))
+        return True
+
+    def _pieces_here(self) -> int:
+        return len(self.cutter.pieces)
+
+    def in_order(self, name: str, values: list[Any], microbatches: list[Any] | None = None) -> list[Any]:
+        cutter, seen = self.cutter, self.verdict.results.setdefault(name, row_order.Seen())
+        if microbatches is None:
+            is_as_given = cutter.pieces == self._table.as_given() and len(cutter.pieces) == 1
+            pieces = [] if is_as_given else cutter.pieces
+        else:
+            pieces = [cutter.tried[id(each)][1] for each in microbatches if id(each) in cutter.tried]
+        if not pieces or not (cutter.sorts or not self._table.is_padded):
+            return values
+        return row_order.in_order(name, values, pieces, self._table.rows, seen, fills=microbatches is None)
+
+    def locate(self, failure: Failure, place: Place) -> None:
+        """A long row that fails alone says nothing about the budget, and neither does a small one that fails late."""
+        pieces, tokens = self.cutter.pieces, 0
+        sizes = [piece.tokens * (len(self.cutter.halves(piece)) > 1) for piece in pieces]
+        if failure.error is not None and not pieces:
+            tokens = self.size * (self.rows > 1 and self._failures < 3)
+        elif failure.error is not None:
+            own = sizes[min(place.index, len(sizes) - 1)]
+            is_one = self._plan.pipeline is None and place.phase.startswith("in the")
+            tokens = own if is_one and (place.index < 2 or not own) else max(sizes)
+        (self._failed,) = self._plan.layout._control.maximum("looking for more memory", [tokens])
+        self.size = self._failed or self.size
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.is_auto and not self.is_forbidden and bool(self._failed)
+
+    def shrink(self) -> int:
+        self._keep_sizes()
+        self._sizes.tokens.failed(self.size, again=self._failures > 0)
+        self._failures += 1
+        return self._sizes.tokens.size
+
+    @property
+    def smallest_size(self) -> str:
+        return "at one sequence per microbatch"
+
+    def is_news(self, params: Collection[int], edges: set[tuple[str, str]], counts: list[Any]) -> bool:
+        verdict = self.verdict
+        if not self._options.check_cuts or not self.is_ours or self.was_tried_in_full or not self.cutter.changes():
+            return False
+        self.has_new_params = not verdict.params.issuperset(params)
+        return self.has_new_params or (bool(verdict.edges) and not self.was_tried and not edges <= verdict.edges)
+
+    def fitted(self, *, memory_tight: bool) -> int:
+        budget = self._sizes.tokens
+        before = budget.size
+        if self.is_auto and self.size:
+            budget.succeeded(self.size, memory_tight=memory_tight)
+        return 0 if budget.size == before else budget.size

@@ -85,7 +85,7 @@ class Layout:
         if sum(self._control.maximum(_TOPIC, [checksum, -checksum])):
             raise LayoutError(
                 "The ranks' Pipelines differ, so they would wait for each other. Give each the same schedule, the "
-                "same number of stages and the same dynamic_shapes."
+                "same number of stages and the same dynamic_shapes, and keywords= on all or none."
             )
         self._copies = count_copies(local_layout, self._control)
         self._global = self._copies.global_layout

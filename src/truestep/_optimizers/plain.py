@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,27 +16,40 @@ from truestep._precision import fused_scale, grad_dtypes
 from truestep._precision.masters import Masters
 from truestep._recovery import memory
 from truestep._torch import dtensor
-from truestep._torch.optimizers import Span, held_still, innermost, without_broken_kernel
+from truestep._torch.optimizers import Span, held_still, innermost, members, params_of, without_broken_kernel
 
 
 class PlainUpdater:
     """The `Updater` of torch optimizers. Whoever builds it releases its `masters`."""
 
-    def __init__(self, optimizers: Sequence[Any], grad_dtype: torch.dtype | None) -> None:
-        for optimizer in optimizers:
-            name = type(optimizer).__name__
-            if not isinstance(optimizer, torch.optim.Optimizer):
-                raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {name}.")
-            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
-                raise TypeError(f"{name} evaluates the loss itself, so it cannot be stepped by Step.")
-        self._optimizers, self._inner = optimizers, list(map(innermost, optimizers))
+    def __init__(self, optimizers: Sequence[Any], grad_dtype: torch.dtype | None, of_model: Container[int]) -> None:
+        self._optimizers, self._of_model = optimizers, of_model
+        # The user's own `step` is called, with its hooks. All else goes by the members, which have settings and state.
+        self._members = [members(optimizer, of_model) for optimizer in optimizers]
+        for optimizer, own in zip(optimizers, self._members, strict=True):
+            for each in own:
+                if not isinstance(each, torch.optim.Optimizer):
+                    raise TypeError(
+                        f"optimizer must be a torch optimizer or a list of them, not {type(each).__name__}."
+                    )
+            for each in (optimizer, *own):
+                _require_plain_step(each)
+        self._flat = [member for own in self._members for member in own]
+        self._inner = list(map(innermost, self._flat))
         self.masters: Sequence[Masters] = [Masters.acquire(inner, grad_dtype) for inner in self._inner]
-        for optimizer, inner, masters in zip(optimizers, self._inner, self.masters, strict=True):
-            masters.is_one_ranks_part = inner is not optimizer
+        for member, inner, masters in zip(self._flat, self._inner, self.masters, strict=True):
+            masters.is_one_ranks_part = inner is not member
 
     def parameters(self) -> list[list[torch.Tensor]]:
-        return [[param for group in each.param_groups for param in group["params"]] for each in self._optimizers]
+        found = []
+        for optimizer, own in zip(self._optimizers, self._members, strict=True):
+            if own == [optimizer]:
+                found.append(params_of(optimizer))
+            elif members(optimizer, self._of_model) == own:
+                found.append(list({id(param): param for each in own for param in params_of(each)}.values()))
+            else:
+                raise ValueError(f"{type(optimizer).__name__} holds other optimizers than it did. Build a new Step.")
+        return found
 
     def plan(self, trained: Trained) -> None:
         self._trained, self._dtypes = trained, [param.dtype for param in trained.params]
@@ -50,7 +63,7 @@ class PlainUpdater:
         ]
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [group for member in self._flat for group in member.param_groups]
 
     def settings_checksum(self) -> int:
         return settings_checksum(zip(self._groups(), self._group_weights, strict=False))
@@ -101,18 +114,30 @@ class PlainUpdater:
                 stack.enter_context(held_still(inner, idle))
             # All are multiplied before any steps: a hook on one optimizer may read the gradients of another.
             watched = any(masters.is_watched() for masters in self.masters)
+            # So may a container's `step`, so its members' kernels never get to divide.
+            watched |= self._flat != list(self._optimizers)
             for optimizer, owned in zip(self._optimizers, self._owned, strict=True):
                 own = gradients if len(self._owned) == 1 else _among(gradients, owned)
                 copied = map(self._trained.copied.__contains__, own.indices)
                 stack.enter_context(
                     fused_scale.multiplied(optimizer, own.tensors, own.factors, copied, watched=watched)
                 )
-            for optimizer, masters in zip(self._optimizers, self.masters, strict=True):
-                with masters.stepping():
-                    optimizer.step()
+            for masters in self.masters:
+                stack.enter_context(masters.stepping())
+            for optimizer in self._optimizers:
+                optimizer.step()
 
     def record(self, *, applied: bool, norm: float, loss: float | None) -> None:
         """A torch optimizer keeps no count of skipped steps."""
+
+
+def _require_plain_step(optimizer: Any) -> None:
+    name, step = type(optimizer).__name__, getattr(type(optimizer), "step", None)
+    if not callable(step):
+        raise TypeError(f"optimizer must be a torch optimizer or a list of them, not {name}.")
+    closure = inspect.signature(step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise TypeError(f"{name} evaluates the loss itself, so it cannot be stepped by Step.")
 
 
 def _among(gradients: LocalGradients, indices: set[int | None]) -> LocalGradients:

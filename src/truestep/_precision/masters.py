@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from truestep._comm import wire
 from truestep._precision import grad_dtypes, loaded_moments
 from truestep._torch import dtensor, step_hooks
-from truestep._torch.optimizers import follow_weight
+from truestep._torch.optimizers import follow_weight, held_by, params_of
 
 logger = logging.getLogger("truestep")
 
@@ -60,7 +60,7 @@ class Masters:
         self._in_use = True
 
     def params(self) -> list[torch.Tensor]:
-        return [param for group in self._optimizer.param_groups for param in group["params"]]
+        return params_of(self._optimizer)
 
     def needs_master(self, param: torch.Tensor) -> bool:
         return self._dtype_for(param) is not None
@@ -114,10 +114,8 @@ class Masters:
                 f"{type(optimizer).__name__} has no step hooks, which master weights need. Pass Step the torch "
                 "optimizer that it wraps."
             )
-        wrapped = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
-        if callable(getattr(type(optimizer), "eval", None)) or any(
-            each.state is not optimizer.state for each in wrapped
-        ):
+        holds_other_state = any(each.state is not optimizer.state for each in held_by(optimizer))
+        if callable(getattr(type(optimizer), "eval", None)) or holds_other_state:
             raise TypeError(
                 f"{type(optimizer).__name__} keeps or changes the weights outside its own step(), as schedule-free and "
                 "Lookahead optimizers do, so it cannot be given master weights. Keep the weights in fp32, and run the "

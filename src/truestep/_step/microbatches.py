@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from truestep._batch import tree
 from truestep._engines import Job, Pipeline
 from truestep._engines.base import Dtypes
 from truestep._layout.reducer import Reducer
@@ -95,7 +96,11 @@ def _run_schedule(
     store = plan.layout._stage_store
     job = Job(
         inputs=inputs,
-        signatures=[pipeline._signature(arguments) for arguments in inputs],
+        signatures=[
+            pipeline._signature(arguments, functools.partial(_dense_fields, microbatch))
+            for arguments, microbatch in zip(inputs, microbatches, strict=True)
+        ],
+        keywords=lambda index: pipeline._keywords_for(microbatches[index]),
         loss=loss,
         around_forward=passes.around_forward,
         around_backward=passes.around_backward,
@@ -105,6 +110,10 @@ def _run_schedule(
         check=passes.call_log.check,
     )
     pipeline._run(job)
+
+
+def _dense_fields(microbatch: Any) -> list[torch.Tensor]:
+    return [field for field in tree.tensors(microbatch).values() if not field.is_nested]
 
 
 @contextlib.contextmanager

@@ -120,7 +120,7 @@ class Step:
                     state.clip = options.clip(updater.clip()) if clip is None else state.clip
                     state.loss_scale = state.loss_scale or updater.loss_scale()
                 else:
-                    updater = PlainUpdater(wrappers.optimizers, grad_dtype)
+                    updater = PlainUpdater(wrappers.optimizers, grad_dtype, self.layout._index)
                 for masters in updater.masters:
                     opened.callback(masters.release)
                 self._plan = StepPlan(model, self.layout, updater, checked)

@@ -1,4 +1,4 @@
-"""Helpers over optimizers: those that wrap another, master weights, and spans that must not move."""
+"""Helpers over optimizers: those that hold others, master weights, and spans that must not move."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from truestep._compat import torch_names
 _CHUNK = 2**22
 
 
+def _is_zero(optimizer: object) -> bool:
+    zero = sys.modules.get("torch.distributed.optim")
+    return zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
+
+
 def innermost(optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer that changes this rank's weights. Raises if truestep could not step it."""
-    zero = sys.modules.get("torch.distributed.optim")
-    if zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer):
+    if _is_zero(optimizer):
         if optimizer._overlap_with_ddp:
             raise ValueError(
                 "With overlap_with_ddp=True, ZeroRedundancyOptimizer steps during the backward, before the norm is "
@@ -30,6 +34,40 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer:
         fused.require()
     inner: torch.optim.Optimizer = optimizer
     return inner
+
+
+def params_of(optimizer: Any) -> list[torch.Tensor]:
+    return [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+
+
+def held_by(optimizer: Any) -> list[torch.optim.Optimizer]:
+    """The other optimizers among its attributes, and in the lists and dicts among those."""
+    found = {}
+    for name, value in getattr(optimizer, "__dict__", {}).items():
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        for item in items if name != "state" else ():
+            if isinstance(item, torch.optim.Optimizer) and item is not optimizer:
+                found[id(item)] = item
+    return list(found.values())
+
+
+def members(optimizer: Any, of_model: Container[int], above: tuple[Any, ...] = ()) -> list[Any]:
+    """The optimizers among which a container, such as torchtitan's, deals the parameters. Any other is its own member.
+
+    `of_model` has the ids of the model's parameters: an inner optimizer of anything else steps copies.
+    """
+    held = [] if _is_zero(optimizer) else [each for each in held_by(optimizer) if each not in above]
+    if not held:
+        return [optimizer]
+    inner = [member for each in held for member in members(each, of_model, (*above, optimizer))]
+    dealt = [id(param) for member in inner for param in params_of(member)]
+    own = set(map(id, params_of(optimizer)))
+    # As Lookahead is, or a scheduler.
+    is_wrapper = len(held) == 1 and any(value is held[0] for value in vars(optimizer).values())
+    is_wrapper &= own == set(dealt) or not isinstance(optimizer, torch.optim.Optimizer)
+    if is_wrapper or len(set(dealt)) < len(dealt) or not all(key in of_model for key in dealt):
+        return [optimizer]
+    return inner if own.issubset(dealt) else [*inner, optimizer]
 
 
 def follow_weight(master: torch.Tensor, weight: torch.Tensor) -> None:

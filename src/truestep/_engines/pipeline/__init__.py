@@ -33,6 +33,7 @@ class Pipeline:
         group: The pipeline's ranks, as a `ProcessGroup` or a 1-D `DeviceMesh`.
         inputs: Given a microbatch, returns the first stage's argument, a tuple of arguments or a dict of keywords.
             Later stages are called with the tensors that the one before returned.
+        keywords: Given a microbatch, returns a dict of keywords for every stage's forward, such as a mask.
         schedule: Any name that `torch.distributed.pipelining` knows.
         dynamic_shapes: Set this if a stage's output shapes depend on the data and not only on the inputs' shapes.
             They are then exchanged for every microbatch.
@@ -51,6 +52,7 @@ class Pipeline:
         inputs: Callable[[Any], Any],
         schedule: str = "1F1B",
         dynamic_shapes: bool = False,
+        keywords: Callable[[Any], Mapping[str, Any]] | None = None,
     ) -> None:
         from torch.distributed.pipelining import schedules  # Takes a second to import.
 
@@ -59,11 +61,13 @@ class Pipeline:
             raise TypeError("stage must be a module or a list of modules.")
         if not callable(inputs):
             raise TypeError("inputs must be a function that picks the first stage's arguments from a microbatch.")
+        if keywords is not None and not callable(keywords):
+            raise TypeError("keywords must be a function that makes a dict of every stage's keywords for a microbatch.")
         c10d.ranks_of(group)
         if isinstance(group, DeviceMesh) and group.ndim != 1:
             raise ValueError(f"group= takes a 1-D mesh, not one of {group.ndim}. Pass the pipeline's own: mesh['pp'].")
         self._group = group.get_group() if isinstance(group, DeviceMesh) else group
-        self._inputs, self._dynamic_shapes = inputs, dynamic_shapes
+        self._inputs, self._keywords, self._dynamic_shapes = inputs, keywords, dynamic_shapes
         self._kind: Any = schedules.get_schedule_class(schedule)
         self._single = issubclass(self._kind, schedules.PipelineScheduleSingle)
         v_shaped = issubclass(self._kind, schedules.ScheduleZBVZeroBubble | schedules.ScheduleDualPipeV)
@@ -83,7 +87,8 @@ class Pipeline:
 
     def _checksum(self) -> int:
         """Of the settings that all ranks must share."""
-        return zlib.crc32(repr((self._kind.__name__, len(self._modules), bool(self._dynamic_shapes))).encode())
+        settings = self._kind.__name__, len(self._modules), bool(self._dynamic_shapes), self._keywords is None
+        return zlib.crc32(repr(settings).encode())
 
     def _allowed(self, count: int) -> int:
         """The fewest microbatches, from `count` up, that the schedule can run."""
@@ -127,9 +132,17 @@ class Pipeline:
             return (), dict(picked)
         return picked if isinstance(picked, tuple) else (picked,), {}
 
-    def _signature(self, arguments: object) -> str | None:
+    def _keywords_for(self, microbatch: Any) -> Mapping[str, Any]:
+        made = {} if self._keywords is None else self._keywords(microbatch)
+        if not isinstance(made, Mapping):
+            raise TypeError(f"keywords must return a dict of keywords, not a {type(made).__name__}.")
+        return made
+
+    def _signature(self, arguments: object, fields: Callable[[], object]) -> str | None:
+        """Keywords go by the microbatch's `fields`: all stages must find the same, and each may make its own."""
         if self._dynamic_shapes:
             return None
+        arguments = arguments if self._keywords is None else (arguments, fields())
         leaves = [(t.shape, t.dtype, t.requires_grad) for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)]
         return repr([leaves, torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))])
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -38,6 +38,8 @@ class Job:
     # For each microbatch, the first stage's arguments, and a text that differs if their shapes do.
     inputs: Sequence[tuple[tuple[Any, ...], dict[str, Any]]]
     signatures: Sequence[str | None]
+    # Given a microbatch's index, makes every stage's keywords. Masks are large, so none is made before its forward.
+    keywords: Callable[[int], Mapping[str, Any]]
     # Given the last stage's output and the microbatch's index, returns what to call backward on.
     loss: Callable[[Any, int], torch.Tensor | None]
     around_forward: AroundForward
@@ -88,7 +90,7 @@ class Stage:
         job = self.job
         args, kwargs = job.inputs[index] if self.is_first else (self._inputs[index], {})
         with job.around_forward(self.submod, index) as note:
-            note(output := self.submod(*args, **kwargs))
+            note(output := self.submod(*args, **_joined(kwargs, job.keywords(index))))
         # Next comes a wait for another stage, whose ranks wait in turn for all of this one's.
         turns.meet("the end of a stage's forward")
         if not job.training:
@@ -196,6 +198,13 @@ class Stage:
         job.store.delete_key(key)
         _remember(self._received_shapes, signature, shapes)
         return shapes
+
+
+def _joined(inputs: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    for name in inputs.keys() & keywords.keys():
+        if inputs[name] is not keywords[name]:
+            raise TypeError(f"inputs= and keywords= both give the first stage '{name}'. Leave it out of inputs=.")
+    return {**inputs, **keywords}
 
 
 def _remember(known: dict[str, str], signature: str | None, shapes: str) -> None:

@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: F401 
 
 from truestep._comm.checksums import zero_sum_weight
 from truestep._comm.control import Control
+from truestep._comm.turns import Turns
 from truestep._layout.copies import Copies
 from truestep._layout.global_layout import RankRecord
 
@@ -53,8 +54,9 @@ def fake_world(size, *, sharded):
     with contextlib.ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch("truestep._comm.control.Tree", Agreeing))
-        stack.enter_context(mock.patch("truestep._comm.control._require_real_ranks", create=True))
+        stack.enter_context(mock.patch("truestep._comm.control._require_real_ranks"))
         stack.enter_context(mock.patch.object(Control, "gather_bytes", gather_bytes))
+        stack.enter_context(mock.patch.object(Turns, "_ask"))
         stack.enter_context(mock.patch.object(Copies, "add_up", add_up))
         # Over ranks that agree, sums with these weights come to zero.
         for name, module in list(sys.modules.items()):

@@ -29,6 +29,7 @@ GROUPS = {
     "recovery": (["tests/recovery/test_recovery_sweep.py", "tests/recovery/test_recovery_gpu.py"], []),
     "spilling": (["tests/cuts/test_spill_memory.py", "tests/cuts/test_cuts_on_ranks.py"], []),
     "nccl": (["tests/recovery/test_recovery_nccl.py"], []),
+    "cluster": (["tests/cluster/test_parting.py", "tests/cluster/test_other_wrappers.py"], []),
     "precision": (["tests/precision"], []),
     "deepspeed": (["tests/deepspeed_engine"], ["deepspeed", "hypothesis"]),
     "frameworks": (["tests/frameworks/test_frameworks.py"], ["accelerate", "lightning", "peft", "transformers"]),

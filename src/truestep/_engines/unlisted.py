@@ -90,8 +90,7 @@ class Unlisted(Engine):
             Zero3(wrapper).reset()
 
     def _note_ddp(self, ddp: Any) -> None:
-        if ddp in self._broken:
-            self._broken.remove(ddp)
+        if ddp in self._broken and torch.is_grad_enabled():
             raise ValueError(
                 f"loss_fn runs a {type(ddp.module).__name__} under DDP with gradients, and a failed attempt has left "
                 "its reducer in mid-step. Give it to the Step too, as in Step([model, other], optimizer), or run it "

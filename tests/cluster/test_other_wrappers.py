@@ -65,7 +65,7 @@ def distilling(wrapper, where, rank, warm):
     plain, inner, net = Teacher().cpu(), Teacher(), linear(0)
     oracle = Oracle(net, loss=lambda model, rows: ((model(rows) - plain(rows).detach()).square().sum(), len(rows)))
     student = DistributedDataParallel(net)
-    step, armed = Step(student, sgd(student.parameters())), []
+    step, armed = Step(student, sgd(student.parameters()), check_cuts=(where, warm) == ("inside", None)), []
     teacher, tolerance = (zero3(inner), 1e-5) if wrapper == "zero3" else (WRAPPERS[wrapper](inner), 1e-9)
     if warm == "outside":
         with torch.no_grad():

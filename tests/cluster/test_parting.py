@@ -158,7 +158,8 @@ def pipelined():
     assert take([1, 1]).applied
 
 
-@pytest.mark.parametrize("wrapper", ["hsdp", pytest.param("fsdp1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["hsdp", "fsdp1"])
 def test_replicas_that_differ(wrapper):
     run(4, parting, wrapper, 9, reuse=True)
 

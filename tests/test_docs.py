@@ -46,7 +46,9 @@ def run_page(page):
 
 
 @pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/monitoring.md", "docs/reruns.md", "docs/cuts.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/monitoring.md", "docs/reruns.md", "docs/cuts.md", "docs/objective.md"]
+)
 def test_page(page, world):
     assert all(run(world, run_page, page))
 

@@ -15,6 +15,9 @@ LAYERS = [
             "step",
             "update",
             "own_loop",
+            "two_passes",
+            "whole_values",
+            "objective_params",
             "cut_check",
             "sequence_check",
             "trial",
@@ -41,7 +44,7 @@ LAYERS = [
         f"_step.{name}"
         for name in ("results", "agreement", "state", "saved_masters", "plan", "observed", "options", "__init__")
     ),
-    *("_step.verdicts", "_step.clock", "_step.context"),
+    *("_step.objective", "_step.verdicts", "_step.clock", "_step.context"),
     *("_optimizers", "_frameworks"),
     *("policies", "_report", "_norm", "_precision", "_layout", "_recovery", "_batch", "_engines"),
     *("_torch", "_comm", "_compat", "_kernels", "_errors", "_reducers"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,6 +20,14 @@ class Mean:
 
     total: torch.Tensor | float
     count: torch.Tensor | float
+
+    def __add__(self, other: object) -> NoReturn:
+        raise TypeError(
+            "A Mean cannot be added or scaled, as its count is known only once the whole batch has run. Return the "
+            'terms as {"a": Mean(...), "b": Mean(...)}, and pass objective=lambda whole: whole["a"] + whole["b"].'
+        )
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __add__
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +65,7 @@ class Min:
 
 @dataclass(frozen=True, eq=False)
 class Cat:
-    """For metrics: tensors joined along dimension 0 on the CPU, or lists joined, by data rank and then by row.
+    """Tensors joined along dimension 0, or lists joined, by data rank and then by row. Metrics come on the CPU.
 
     With `local`, only this rank's rows are joined, and tensors stay on their device.
 

@@ -83,8 +83,9 @@ def of_pass(plan: StepPlan, noise: Noise, results: LocalResults, snapshot: Snaps
     """Called before the pass is undone. A step's metrics are left out, as they move no weight."""
     evidence = Evidence(noise, [float(count) for count in results.counts])
     marks = evidence.marks
-    if not training:
+    if not training or results.are_values:
         marks |= _of_metrics(results)
+    if not training:
         return evidence
     count = sum(evidence.counts)
     marks[Kind.COUNT, "the count"] = Mark([count], abs(count))

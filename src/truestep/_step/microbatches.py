@@ -25,14 +25,23 @@ _Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def run(
-    fn: Callable[..., object], microbatches: Sequence[Any], plan: StepPlan, passes: Passes, early: Reducer | None = None
+    fn: Callable[..., object],
+    microbatches: Sequence[Any],
+    plan: StepPlan,
+    passes: Passes,
+    early: Reducer | None = None,
+    before: Callable[[], None] = lambda: None,
 ) -> None:
-    """Call `fn` on each microbatch, and backward on each loss. `early` may start in the last backward."""
+    """Call `fn` on each microbatch, and backward on each loss.
+
+    `early` may start in the last backward. `before` is called once the engines are set up.
+    """
     call_log = passes.call_log
     with _keeping_long_sums(plan, passes, len(microbatches)) as long, _driving_engines(plan, long), passes.attempt():
         if plan.pipeline is not None:
             _run_schedule(plan.pipeline, fn, microbatches, plan, passes)
             return
+        before()
         calls_before = len(call_log.calls)
         for index, microbatch in enumerate(microbatches):
             call_log.check()
@@ -61,6 +70,7 @@ def _run_one(
             plan.finish_microbatch, loss = None, take(result)
             del result  # Its metrics may hold activations.
             forward.close()
+            loss = passes.before_backward(index) if loss is None else loss
             if loss is not None:
                 with without_autocast(), passes.around_backward(), around():
                     loss.backward()

@@ -43,6 +43,9 @@ class Observed:
     # What trials have shown of cutting, for each kind of work, and what had to be spilled, for each function.
     verdicts: dict[object, Verdict] = field(default_factory=dict)
     too_large: dict[object, TooLarge] = field(default_factory=dict)
+    # The functions of objectives whose first pass needs gradients on, and those that two passes cannot run alike.
+    need_graphs: set[object] = field(default_factory=set)
+    not_replayed: set[object] = field(default_factory=set)
     has_logged_spill: bool = False
 
     def note_hooks(self, params: list[torch.Tensor], layers: list[nn.Module]) -> bool:

@@ -32,6 +32,9 @@ Take: TypeAlias = "Callable[[object, bool], tuple[torch.Tensor | None, float]]"
 Around: TypeAlias = "Callable[[int], contextlib.AbstractContextManager[None]]"
 
 
+IN_THE_OBJECTIVE = "in the objective"
+
+
 class Watch(enum.IntEnum):
     # The passes of a probe.
     PROBING = -1
@@ -77,6 +80,8 @@ class Passes:
         # Whether a backward inside the user's function has left a gradient that cannot be weighed.
         self.unweighed = False
         self.wide_sums: long_sums.WideSums | None = None
+        # Given a microbatch's index, the loss of one that had none at the end of its forward.
+        self.before_backward: Callable[[int], torch.Tensor | None] = lambda index: None
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -162,12 +167,12 @@ class Passes:
             yield
             return
         self.place.index, self.place.phase, self._in_forward = index, "in the forward", True
-        with label("forward", index), self._around(index), self._watched():
+        with label("forward", index), self._around(index), self.watched():
             yield
         self._in_forward = False
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
+    def watched(self) -> Iterator[None]:
         if self._watch < Watch.GRAPH:
             yield
             return

@@ -86,6 +86,11 @@ class StepPlan:
         # FSDP1 and ZeRO exchange the memory behind their parameters as they run.
         self.watched_params = [each.param for each in local_params if each.spread or not each.is_in_unit]
         self.gathers_weights = any(engine.gathers_weights for engine in self.engines)
+        gathered = (
+            each for each in local_params if each.is_in_unit and each.wrapping and each.wrapping.engine.gathers_weights
+        )
+        # The parameters that are whole only within a forward.
+        self.sharded_ids = {id(each.param) for each in gathered}
         # Also where the model may communicate past torch's dispatcher, as libraries for experts do.
         self.always_pads = any(each.is_in_unit or each.spread or each.sharded or each.partial for each in local_params)
         self.always_pads |= bool(optimizer_engines(self.engines))
@@ -237,8 +242,11 @@ class StepPlan:
             self._syncs[mode] = reductions, self.layout._sync(self.trained.indices, self.trained.dtypes, mode)
         return self._syncs[mode][1]
 
-    def finish_sums(self, sync: Sync) -> LocalGradients:
-        """Sum over the data ranks, and what is partial or tied. Returns what this rank then holds."""
+    def finish_sums(self, sync: Sync, reached_too: Iterable[int] = ()) -> LocalGradients:
+        """Sum over the data ranks, and what is partial or tied. Returns what this rank then holds.
+
+        `reached_too` are the indices of parameters that were given a gradient past their wrapper.
+        """
         for index in self._opaque if self.layout._control.size > 1 else ():
             if (grad := self.params[index].grad) is not None and dtensor.is_opaque(values := dtensor.local(grad)):
                 raise TypeError(
@@ -248,6 +256,7 @@ class StepPlan:
         sync.finish()
         usages = [engine.usage() for engine in self.engines] if sync.mode == "driven" else []
         unused = sync.unused().union(*(usage.unused for usage in usages))
+        unused -= {id(self.params[index]) for index in reached_too}
         (indices, params, *_), grads = self.trained, self.updater.gradients()
         present = _kernels.Pinned([grad for grad in grads if grad is not None])
         if len(present) == len(grads) and not unused:

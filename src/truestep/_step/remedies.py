@@ -14,7 +14,7 @@ from truestep._errors import StepError, name_ranks
 from truestep._precision.long_sums import SHORT
 from truestep._recovery.guard import Failure
 from truestep._step.cut import Cut
-from truestep._step.passes import Place
+from truestep._step.passes import IN_THE_OBJECTIVE, Place
 from truestep._step.plan import StepPlan
 from truestep._step.spilling import Mark, Spilling, marks_of
 from truestep._step.verdicts import Finding, Outcome
@@ -29,7 +29,7 @@ class Remedies:
     def __init__(self, cut: Cut, spilling: Spilling, plan: StepPlan, topic: str, training: bool) -> None:
         self._cut, self._spilling, self._plan, self._topic, self._training = cut, spilling, plan, topic, training
         self._control = plan.layout._control
-        self.retries = 0
+        self.retries = self._objective_failures = 0
         # How the batch ran out of memory in the user's own pieces, and in which of them on this rank.
         self.failed_whole: tuple[Failure, list[Mark]] | None = None
         self._what_failed = self._words = ""
@@ -48,6 +48,15 @@ class Remedies:
             ) from failure.error
         self.retries += 1
         phase = self._control.gather(_TOPIC, place.phase)[self._control.ranks.index(failure.cause.rank)]
+        self._objective_failures += phase == IN_THE_OBJECTIVE
+        if self._objective_failures > 1:
+            raise torch.OutOfMemoryError(
+                f"The objective itself does not fit in memory on {_where(failure)}, so no cut can help. Make the "
+                "batch or the values that it is given smaller, or checkpoint it in parts. "
+                f"{failure.cause.message}"
+            ) from failure.error
+        if phase == IN_THE_OBJECTIVE and cut.count > 1:
+            return None  # No activations were held, so it is only tried once more.
         cut.locate(failure, place)
         rows = f" at {cut.size} {cut.noun}{'s' * (cut.size != 1)}" if cut.rows else ""
         self._what_failed = f"Out of memory on {_where(failure)}{rows} while {self._topic}"
@@ -122,7 +131,8 @@ class Remedies:
             size = "microbatch=1" if objection.outcome == Outcome.UNTRIED else "a fixed microbatch="
             return (
                 f"{start} uncut{spilled}, and a cut could change the result. {objection.reason} Pass split= to cut it "
-                f"in a way that is right, or {size} to accept the cut. {ending}"
+                f"in a way that is right, objective= for a loss of the whole batch, or {size} to accept the "
+                f"cut. {ending}"
             )
         if not cut.is_auto:
             return f'{start}{spilled}. Lower microbatch={self._plan.options.microbatch}, or pass "auto". {ending}'

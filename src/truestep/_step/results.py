@@ -34,6 +34,8 @@ class LocalResults:
         self._device, self._data = layout._copies.device, layout._global.data
         self.kinds: set[str] = set()
         self.differentiable = False
+        # Whether the metrics are an objective's values, on which the gradient depends.
+        self.are_values = False
         self.losses: list[Number] = []
         self.counts: list[Number] = []
         self.values: dict[Metric, list[Number]] = defaultdict(list)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,17 @@ from truestep._batch import tree
 from truestep._batch.sequences import Sequences
 from truestep._batch.sizer import TooLarge
 from truestep._comm import c10d
+from truestep._layout.reducer import Reducer
 from truestep._layout.sync import Sync
 from truestep._precision import divisor
 from truestep._recovery import memory, stand_ins
+from truestep._recovery.guard import Failure
 from truestep._recovery.intercept import CallLog
 from truestep._recovery.snapshot import RandomState, Snapshot
-from truestep._step import agreement, transport
+from truestep._step import agreement, microbatches, transport
 from truestep._step.context import Context, require_usable
 from truestep._step.cut import Cut
+from truestep._step.objective import StandIn
 from truestep._step.observed import code_of
 from truestep._step.passes import Passes, Place, Watch
 from truestep._step.plan import StepPlan
@@ -38,6 +41,7 @@ from truestep._torch.graph import kinds_of_edges
 _KEYS = ("first_stage_shapes", "other_stages_shapes")
 # Costly checks are made at steps 1, 2, 4, 8 and so on, and then at this interval.
 _CHECK_EVERY = 512
+Take = Callable[[LocalResults, object, bool], tuple[torch.Tensor | None, float]]
 
 
 class Run:
@@ -48,6 +52,8 @@ class Run:
     # Of the attempt under way.
     results: LocalResults
     sync: Sync
+    # The indices of the parameters that were given a gradient by other means than a backward of a microbatch.
+    reached_too: Collection[int] = ()
 
     def __init__(
         self,
@@ -64,7 +70,7 @@ class Run:
         self.topic = "taking a step" if self.training else "evaluating"
         # After a failed attempt. An evaluation leaves the gradients of the user's own loop alone.
         self.release = plan.release if self.training else plan.reset_engines
-        self.context = context
+        self.fn, self.context = fn, context
         self._function = (code_of(fn), code_of(context)), self.training
         # What a trial has shown under one context says nothing of another.
         work = fn if context is None else functools.partial(fn, context=context)
@@ -126,12 +132,12 @@ class Run:
             real = self.cut.pieces()
         return transport.lend(self._layout, real[-1] if real else None, lender=self.cut.lender)
 
-    def microbatches(self) -> tuple[list[Any], list[Any]]:
+    def _with_padding(self) -> tuple[list[Any], list[Any]]:
         """The real ones, and the padding. A whole real one pads, so that padding is finite wherever the batch is."""
         real = self.cut.pieces()
         return real, [real[-1] if real else self._borrowed] * (self.cut.count - len(real))
 
-    def start_attempt(self, call_log: CallLog) -> tuple[list[Any], Passes]:
+    def start_attempt(self, call_log: CallLog, take: Take | None = None) -> tuple[list[Any], Passes]:
         """Cut the batch. The first time, also copy what a retry must put back, which can run out of memory."""
         plan, observed, self.place, self._edges = self.plan, self.plan.observed, Place(), set()
         self._allocator_retries = memory.allocator_retries(self._layout._copies.device)
@@ -146,13 +152,34 @@ class Run:
                 self.snapshot(layers, first=first),
                 Snapshot(observed.writes, [], [], batch=self._batch, first=first),
             ]
-        self.results, (real, padding) = LocalResults(self._layout), self.microbatches()
+        self.results, (real, padding) = LocalResults(self._layout), self._with_padding()
         self.spilling.choose(real + padding, self.cut.cutter.reading, is_finest=not self.cut.can_shrink)
+        taking = self._take_real if take is None else functools.partial(take, self.results)
         passes = Passes(
-            plan, call_log, self._snapshots, self._take_real, len(real), self._watch, self.spilling.around, self.context
+            plan, call_log, self._snapshots, taking, len(real), self._watch, self.spilling.around, self.context
         )
         self.place = passes.place
         return real + [tree.own_copy(each) for each in padding], passes
+
+    def train(self, call_log: CallLog, early: Reducer | None) -> None:
+        """One attempt's forwards and backwards."""
+        cut, passes = self.start_attempt(call_log)
+        microbatches.run(self.fn, cut, self.plan, passes, early)
+        self.cut.put_in_order(self.results.joined)
+
+    def evaluate(self, call_log: CallLog) -> None:
+        cut, passes = self.start_attempt(call_log)
+        with torch.no_grad():
+            microbatches.run(self.fn, cut, self.plan, passes)
+        self.cut.put_in_order(self.results.joined)
+
+    def remedy(self, failure: Failure) -> None:
+        """Returns only if another attempt may do better."""
+        self.remedies.apply(failure, self._with_padding, self.place)
+
+    def own_metrics(self) -> dict[str, Any]:
+        """Those that need no combining."""
+        return {}
 
     def snapshot(self, layers: list[nn.Module], *, first: bool = False) -> Snapshot:
         plan = self.plan
@@ -183,10 +210,21 @@ class Run:
 
     def _take_real(self, result: object, real: bool) -> tuple[torch.Tensor | None, float]:
         loss, factor = self.take(self.results, result, real)
+        self._note_edges(loss, real)
+        return loss, factor
+
+    def note_loss(self, loss: torch.Tensor | None, real: bool) -> torch.Tensor | None:
+        """For a microbatch's loss that was made after its forward."""
+        self._require_gradient(loss)
+        self._note_edges(loss, real)
+        if self._watch >= Watch.GRAPH:
+            self.plan.observed.note_graph(loss)
+        return loss
+
+    def _note_edges(self, loss: torch.Tensor | None, real: bool) -> None:
         # Under watch, some operators take another path.
         if self.cut.is_ours and real and not self._edges and self._watch != Watch.OPERATORS:
             self._edges = kinds_of_edges(loss)
-        return loss, factor
 
     def take(
         self, results: LocalResults, result: object, real: bool, weight: float = 1.0
@@ -196,13 +234,17 @@ class Run:
             results.add_metrics(result, real=real)
             return None, 1.0
         loss, is_mean = results.add_loss(result, real=real)
+        self._require_gradient(loss)
+        results.are_values |= isinstance(result, StandIn)
+        factor = self.multiplier(is_mean) * weight if real else 0.0
+        return None if loss is None else divisor.scaled(loss, factor), factor
+
+    def _require_gradient(self, loss: torch.Tensor | None) -> None:
         if loss is None and self.plan.needs_every_backward and torch.is_grad_enabled():
             raise ValueError(
                 "The loss has no gradient, but under FSDP or ZeRO every rank must run every backward. Where there is "
                 "nothing to learn from, return 0 × the model's output."
             )
-        factor = self.multiplier(is_mean) * weight if real else 0.0
-        return None if loss is None else divisor.scaled(loss, factor), factor
 
     def multiplier(self, is_mean: bool) -> float:
         """What a loss is multiplied by before its backward."""
@@ -254,12 +296,13 @@ class Run:
         with self._control.raise_on_all("undoing an attempt"):
             self.put_back(random=random)
 
-    def put_back(self, *, random: bool = True) -> None:
-        """`restore` on this rank alone."""
+    def put_back(self, *, random: bool = True) -> list[Snapshot]:
+        """`restore` on this rank alone. Returns what it has put back."""
         if self._random is not None and random:
             self._random.restore()
         for snapshot in self._snapshots:
             snapshot.restore()
+        return self._snapshots
 
     def restore_buffers(self) -> None:
         self._snapshots[0].restore_buffers()

@@ -29,9 +29,11 @@ from truestep._recovery import intercept, memory, watch
 from truestep._recovery.calls import on_all_ranks
 from truestep._recovery.guard import Failure, guard_of
 from truestep._report import Report
-from truestep._step import agreement, cut_check, microbatches, options, probe, update
+from truestep._step import agreement, cut_check, options, probe, update
 from truestep._step.clock import Clock
 from truestep._step.context import Context
+from truestep._step.objective import Objective, carried_by
+from truestep._step.observed import code_of
 from truestep._step.own_loop import OwnLoop
 from truestep._step.plan import StepPlan
 from truestep._step.rehearsal import with_gradients
@@ -39,6 +41,7 @@ from truestep._step.results import Metric
 from truestep._step.run import Run
 from truestep._step.state import Resumable, State
 from truestep._step.totals import Flags, Totals
+from truestep._step.two_passes import NotReplayed, TwoPasses
 from truestep._torch import aliases
 from truestep._torch.dynamo import as_in_caller, eager
 from truestep._torch.profiler import label
@@ -139,21 +142,58 @@ class Step:
 
     @eager
     @_on_all_ranks
-    def __call__(self, loss_fn: Callable[..., object], batch: Any, *, context: Context | None = None) -> Report:
+    def __call__(
+        self,
+        loss_fn: Callable[..., object],
+        batch: Any,
+        *,
+        objective: Callable[[dict[str, Any]], object] | None = None,
+        context: Context | None = None,
+    ) -> Report:
         """Take one step on this data rank's share of the batch.
 
         `loss_fn(microbatch)` returns a `Mean` or a `Sum`, or one of them and a dict of metrics. It may run extra
         times, for padding and retries. Gradients found on entry are discarded, and none are left behind.
 
+        With `objective`, `loss_fn` returns a dict of `Cat`, `Sum` and `Mean` instead, which carry gradients.
+        `objective(whole)` gets each combined over all microbatches and data ranks, and returns the loss as a scalar.
+
         `context(microbatch)` makes a context manager that goes around that microbatch's forward and backward. It and
         `loss_fn` then share a copy of the microbatch, which it may change.
         """
-        loss_fn = self._wrappers.repeats.watched(as_in_caller(loss_fn))
         batch = self._wrappers.own_rows(batch, self._plan.layers, training=True)
-        run = Run(loss_fn, batch, self._plan, self._state, self._propose, context)
+        try:
+            return self._step(self._run_of(loss_fn, batch, objective, context, self._propose))
+        except NotReplayed:
+            if objective is not None or not (carried := carried_by(loss_fn)) or carried.carrier is None:
+                raise
+            self._plan.observed.not_replayed.add(code_of(loss_fn))
+        return self._step(self._run_of(loss_fn, batch, None, context, self._propose))
+
+    def _run_of(
+        self,
+        fn: Callable[..., object],
+        batch: Any,
+        of_whole: Callable[[dict[str, Any]], object] | None,
+        context: Context | None,
+        propose: Callable[[], Mapping[str, int]] | None,
+    ) -> Run:
+        plan, watched = self._plan, self._wrappers.repeats.watched
+        if of_whole is not None and (plan.pipeline is not None or not callable(of_whole)):
+            raise ValueError(
+                "objective= takes a function of the whole batch's values, and cannot run under a Pipeline."
+            )
+        may_carry = propose is not None and plan.pipeline is None and code_of(fn) not in plan.observed.not_replayed
+        objective = Objective(fn, of_whole) if of_whole is not None else carried_by(fn) if may_carry else None
+        if objective is None:
+            return Run(watched(as_in_caller(fn)), batch, plan, self._state, propose, context)
+        objective = dataclasses.replace(objective, values=watched(as_in_caller(objective.values)))
+        return TwoPasses(objective, batch, plan, self._state, propose, context)
+
+    def _step(self, run: Run) -> Report:
         with self._one_step(run.topic):
             self._own_loop.start_driven_step()
-            totals, metrics = self._until_it_fits(self._train, loss_fn, run)
+            totals, metrics = self._until_it_fits(self._train, run)
             multiplier = run.multiplier(is_mean=bool(totals.flags.means))
             run.learn_from(totals)
             if not totals.is_finite:
@@ -163,32 +203,30 @@ class Step:
             own = {"microbatch": run.cut.largest, "retries": run.remedies.retries, "spilled": run.spilling.moved}
             return self._timed(report, **own)
 
-    def _until_it_fits(
-        self, work: Callable[..., Totals | None], fn: Callable[..., object], run: Run
-    ) -> tuple[Totals, dict[str, Any]]:
+    def _until_it_fits(self, work: Callable[[Run], Totals | None], run: Run) -> tuple[Totals, dict[str, Any]]:
         """The only retry loop. All ranks leave it with totals and metrics, or raise with the model as it was."""
         plan = self._plan
         try:
             while True:
                 run.agree()
                 if run.cut.is_due:
-                    cut_check.try_cut(fn, run, self._guard)
+                    cut_check.try_cut(run.fn, run, self._guard)
                     continue
                 if not run.remedies.after_agreeing():
                     continue
                 with label("attempt"):
                     # A call and not a `with` block: a running frame cannot be cleared, and keeps its activations.
-                    outcome = self._guard.run(functools.partial(work, fn, run), run.release)
+                    outcome = self._guard.run(functools.partial(work, run), run.release)
                 if isinstance(outcome, Failure):
                     with label("wasted_attempt"):
                         run.restore()
-                        run.remedies.apply(outcome, run.microbatches, run.place)
+                        run.remedy(outcome)
                 else:
                     totals = outcome.value or self._guard.once(functools.partial(self._reduce, run), run.release)
                     if not run.must_repeat(totals):
                         metrics = self._check(totals, needs_gradient=run.training)
-                        if probe.if_due(fn, run, totals, plan, self._guard):
-                            return totals, metrics
+                        if probe.if_due(run.fn, run, totals, plan, self._guard):
+                            return totals, metrics | run.own_metrics()
                     del totals
                     with label("wasted_attempt"):
                         plan.clear_gradients()
@@ -211,26 +249,25 @@ class Step:
         """For when a function computes another loss than it did."""
         self._plan.observed.verdicts.clear()
 
-    def _train(self, loss_fn: Callable[..., object], run: Run) -> Totals | None:
+    def _train(self, run: Run) -> Totals | None:
         """One attempt. None if the reduction cannot be run twice, and so waits until all ranks have got this far."""
-        plan, (cut, passes) = self._plan, run.start_attempt(self._guard.call_log)
+        plan = self._plan
         plan.enforce_dtypes()
         run.sync = plan.sync("driven")
         early = run.sync.early if plan.overlaps and not plan.reduces_late else None
         reserved = plan.updater.reserve_state() if plan.options.microbatch is None else []
         try:
             with with_gradients(True):
-                microbatches.run(loss_fn, cut, plan, passes, early)
+                run.train(self._guard.call_log, early)
         finally:
             reserved.clear()
-        run.cut.put_in_order(run.results.joined)
         return None if plan.reduces_late else self._reduce(run)
 
     def _reduce(self, run: Run) -> Totals:
         with label("reduction"), self._clock.reducing():
             for engine in self._plan.engines:
                 engine.reduce_late()
-            gradients = self._plan.finish_sums(run.sync)
+            gradients = self._plan.finish_sums(run.sync, run.reached_too)
             weights = self.layout._copied_weights() if run.is_checked or self._plan.compares_weights else None
             return Totals(
                 self.layout,
@@ -282,31 +319,32 @@ class Step:
     @eager
     @_on_all_ranks
     def evaluate(
-        self, fn: Callable[..., Mapping[str, object]], batch: Any, *, context: Context | None = None
+        self,
+        fn: Callable[..., Mapping[str, object]],
+        batch: Any,
+        *,
+        objective: Callable[[dict[str, Any]], object] | None = None,
+        context: Context | None = None,
     ) -> dict[str, Any]:
         """Run `fn` over the microbatches without gradients, and combine the dicts of reducers that it returns.
 
         It splits and recovers as a step does, with a size of its own. It does not call `model.eval()`, and leaves
-        the buffers as they were.
+        the buffers as they were. An `objective` adds its value as "loss".
 
         >>> step = Step(model, microbatch=3)
         >>> step.evaluate(lambda microbatch: {"rows": Sum(len(microbatch["x"]))}, batch)
         {'rows': 4.0}
         """
-        fn = self._wrappers.repeats.watched(as_in_caller(fn))
         batch = self._wrappers.own_rows(batch, self._plan.layers, training=False)
-        run = Run(fn, batch, self._plan, self._state, None, context)
+        run = self._run_of(fn, batch, objective, context, None)
         self._require_ready(run.topic)
-        totals, metrics = self._until_it_fits(self._forward, fn, run)
+        totals, metrics = self._until_it_fits(self._forward, run)
         run.learn_from(totals)
         run.restore_buffers()
         return metrics
 
-    def _forward(self, fn: Callable[..., object], run: Run) -> Totals:
-        cut, passes = run.start_attempt(self._guard.call_log)
-        with torch.no_grad():
-            microbatches.run(fn, cut, self._plan, passes)
-        run.cut.put_in_order(run.results.joined)
+    def _forward(self, run: Run) -> Totals:
+        run.evaluate(self._guard.call_log)
         return Totals(
             self.layout,
             run.results,

@@ -38,6 +38,12 @@ class Flags(NamedTuple):
     saw_fp16: float = 0
     # A multiple of `PRIME` if each weight has the same learning rate and decay on all its ranks.
     settings: float = 0
+    # Of an objective. The first sums to zero if all ranks found one value, and is judged against the second.
+    objective_drift: float = 0
+    objective_size: float = 0
+    # Whether its second pass gave other values than its first: at all, and beyond rounding.
+    replay_off: float = 0
+    replay_far_off: float = 0
     # Whether `Step.scale` was called.
     scaled: float = 0
     # See `State`.

@@ -168,6 +168,12 @@ def whole(value: torch.Tensor) -> torch.Tensor:
     return value.clone() if isinstance(value, AsyncCollectiveTensor) else value
 
 
+def gathered(param: torch.Tensor) -> torch.Tensor:
+    """A copy of all of a DTensor, without its graph, also where FSDP has offloaded it."""
+    assert isinstance(param, DTensor)
+    return whole(param.detach().to(param.device_mesh.device_type)).clone()
+
+
 def mesh_ranks(value: object) -> Ranks:
     return tuple(value.device_mesh.mesh.flatten().tolist()) if isinstance(value, DTensor) else ()
 

@@ -25,8 +25,9 @@ from truestep._errors import LayoutError, StepError
 from truestep._frameworks import checkpoints
 from truestep._reducers import Mean
 from truestep._report import Report
+from truestep._step.objective import Objective
 from truestep._step.step import Step
-from truestep.integrations import _counting, _loss_graph
+from truestep.integrations import _counting, _loss_graph, _routers
 from truestep.integrations._trainer import hooks, saving
 from truestep.integrations._trainer.evaluation import Evaluation
 from truestep.integrations._trainer.loader import Filler, Loader
@@ -41,6 +42,7 @@ def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
     """A `loss_fn` that runs a Transformers language model, wrapped or not, and counts the shifted labels.
 
     Microbatches are the model's keyword arguments, with `labels` as the model takes them: unshifted, -100 to ignore.
+    The balance loss of a mixture of experts is taken over the whole batch on all ranks.
 
     >>> from transformers import GPT2Config, GPT2LMHeadModel
     >>> from truestep.integrations.transformers import causal_lm_loss
@@ -51,15 +53,29 @@ def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
     3
     """
     _loss_graph.require_names()
-    shifted = _shifts_labels(model, otherwise=True)
+    inner, shifted = _pretrained(model), _shifts_labels(model, otherwise=True)
 
-    def loss_fn(microbatch: Mapping[str, Any]) -> Mean:
+    def forward(microbatch: Mapping[str, Any]) -> tuple[Any, torch.Tensor, torch.Tensor]:
         if microbatch.get("labels") is None:
             raise ValueError("The batch has no 'labels'. Add a copy of input_ids, with -100 where there is padding.")
         output = model(**microbatch)
         loss = output["loss"] if isinstance(output, Mapping) else output[0]
-        return _counting.as_mean(loss, _counting.count_labels(microbatch, shifted=shifted))
+        return output, loss, _counting.count_labels(microbatch, shifted=shifted)
 
+    def loss_fn(microbatch: Mapping[str, Any]) -> Mean:
+        return _counting.as_mean(*forward(microbatch)[1:])
+
+    def objective() -> Objective | None:
+        if inner is None or (balance := _routers.balance_of(inner)) is None:
+            return None
+
+        def values(microbatch: Mapping[str, Any]) -> object:
+            output, loss, count = forward({**microbatch, "return_dict": True})
+            return balance.values(output, microbatch, Mean(loss * count.to(loss.device), count.to(loss.device)))
+
+        return Objective(values, balance.loss, carrier=loss_fn)
+
+    loss_fn._truestep_objective = objective  # type: ignore[attr-defined]
     return loss_fn
 
 

@@ -1,0 +1,313 @@
+"""A step on an objective of the whole batch, by gradient caching (Gao and others, arXiv 2101.06983).
+
+A first pass collects each microbatch's values without a graph. The objective's gradient with respect to them is taken.
+A second pass runs each microbatch again, with the same noise, and sends that gradient back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from truestep._batch import tree
+from truestep._comm.checksums import zero_sum_weight
+from truestep._layout.reducer import Reducer
+from truestep._recovery.common_noise import common_noise
+from truestep._recovery.guard import Failure
+from truestep._recovery.intercept import CallLog
+from truestep._recovery.snapshot import RandomState
+from truestep._reducers import Cat, Max, Mean, Min, Sum
+from truestep._step import microbatches
+from truestep._step.context import Context
+from truestep._step.objective import Objective, Slot, slots_of, stand_in
+from truestep._step.objective_params import ObjectiveParams
+from truestep._step.observed import code_of
+from truestep._step.passes import IN_THE_OBJECTIVE, Passes
+from truestep._step.plan import StepPlan
+from truestep._step.results import LocalResults
+from truestep._step.run import Run
+from truestep._step.state import State
+from truestep._step.totals import Flags, Totals
+from truestep._step.verdicts import Finding, Outcome
+from truestep._step.whole_values import Key, Replay, Values
+from truestep._torch.autocast import without_autocast
+from truestep._torch.graph import nodes_behind
+from truestep._torch.profiler import label
+
+# Beyond this, the pass without gradients is taken to run other kernels, which may also draw other noise.
+_SAME_KERNELS = 1e-4
+# Code that differentiates in its forward, or an objective that cannot take a gradient for one of its values.
+_NEEDS_GRAPH = re.compile("requires? grad|not differentiable|derivative for")
+_NOT_REPLAYED = (
+    "The function gave other values the second time, with the model, the batch and the global generators as they had "
+    "been, so the objective's gradient does not belong to them. Draw its noise from torch's global generator, or "
+    "before the step, and keep its state in the model."
+)
+
+
+class NotReplayed(ValueError):
+    pass
+
+
+class TwoPasses(Run):
+    """The attempts at one batch with an objective. One that has a single microbatch needs a single forward."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        batch: Any,
+        plan: StepPlan,
+        state: State,
+        propose: Callable[[], Mapping[str, int]] | None,
+        context: Context | None,
+    ) -> None:
+        for_trials = stand_in(objective, plan.layout._global.data, state.scale, training=propose is not None)
+        super().__init__(for_trials, batch, plan, state, propose, context)
+        self._objective, self._code = objective, code_of(objective.values)
+        self._ranks = self._layout._groups.get(self._layout._global.data) if objective.across_ranks else None
+        self._groups: list[int] = []
+        self._are_two = False
+
+    @property
+    def _keeps_graph(self) -> bool:
+        """Whether the first pass builds each microbatch's graph, and drops it, so as to run the second's kernels."""
+        return self._code in self.plan.observed.need_graphs
+
+    def agree(self) -> None:
+        super().agree()
+        cut, group = self.cut, self._objective.group
+
+        def propose() -> dict[str, int]:
+            assert group is not None
+            groups = self._groups = [group(piece) for piece in cut.pieces()]
+            return {"two": groups != list(range(len(groups))) if self._ranks else len(set(groups)) < len(groups)}
+
+        self._are_two = (
+            cut.count > 1 if group is None else bool(self._layout._control.agree(self.topic, propose, ["two"])["two"])
+        )
+
+    def _start(self) -> None:
+        self._params = ObjectiveParams(self.plan, across_ranks=self._objective.across_ranks)
+        self._gradients: dict[tuple[Key, int | None], torch.Tensor] = {}
+        self._slots: dict[Slot, Any] = {}
+        # The slots through which some objective sends a gradient, on any rank.
+        self._used: set[str] = set()
+        self._replay: Replay | None = None
+        self._loss_sum: Any = 0.0
+        self._metrics: list[Mapping[str, Any]] = []
+
+    def _group_of(self, index: int) -> int:
+        return self._groups[index] if index < len(self._groups) else 0
+
+    def train(self, call_log: CallLog, early: Reducer | None) -> None:
+        """One attempt, up to the reduction."""
+        plan = self.plan
+        self._start()
+        values, noise, _ = self._collect(call_log) if self._are_two else (None, [], None)
+        if values is not None:
+            after = self.random_state()
+            plan.require_kept(self.put_back(), "The objective's second pass cannot be run")
+            after.restore()
+            self._replay = Replay(values)
+        cut, passes = self.start_attempt(call_log, self._take_slots)
+        self._passes, passes.before_backward = passes, self._loss_of
+
+        def before() -> None:
+            nonlocal after
+            if values is not None:
+                self._differentiate(values)
+                after = self.random_state()
+
+        def forward(microbatch: Any) -> object:
+            for state in noise[passes.place.index :][:1]:
+                state.restore()
+            return self._objective.values(microbatch)
+
+        try:
+            microbatches.run(forward, cut, plan, passes, early, before)
+        finally:
+            del self._passes
+            self._gradients, self._slots = {}, {}
+        self._params.add_to_shards()
+        self.reached_too = self._params.reached
+        self.cut.put_in_order(self.results.joined)
+        if values is not None:
+            after.restore()
+
+    def _collect(self, call_log: CallLog) -> tuple[Values, list[RandomState], Passes]:
+        """The first pass. Also returns the random state before each forward."""
+        plan, noise = self.plan, list[RandomState]()
+        keeps_graph = self.training and self._keeps_graph
+        values = Values(may_have_gradients=not keeps_graph)
+
+        def take(results: LocalResults, result: object, real: bool) -> tuple[None, float]:
+            slots, metrics = slots_of(result, self._layout._global.data)
+            results.add_metrics(metrics, real=real)
+            if real:
+                values.add(self._group_of(passes.place.index), passes.place.index, slots)
+            return None, 1.0
+
+        def forward(microbatch: Any) -> object:
+            noise.append(self.random_state())
+            with torch.set_grad_enabled(keeps_graph):
+                # What a `split` has made is used again, and no snapshot has it.
+                return self._objective.values(tree.own_copy(microbatch) if self.training else microbatch)
+
+        cut, passes = self.start_attempt(call_log, take)
+        with label("first_pass"), torch.no_grad():
+            microbatches.run(forward, cut, plan, passes)
+        if keeps_graph:  # The wrappers expect the backwards.
+            plan.clear_gradients()
+            plan.reset_engines()
+            plan.enforce_dtypes()
+        return values, noise, passes
+
+    def _take_slots(self, results: LocalResults, result: object, real: bool) -> tuple[torch.Tensor | None, float]:
+        self._slots, metrics = slots_of(result, self._layout._global.data)
+        results.add_metrics(metrics, real=real)
+        return None, self.multiplier(is_mean=False) * real
+
+    def _loss_of(self, index: int) -> torch.Tensor | None:
+        """After a forward: a number whose gradient is the objective's, through this microbatch."""
+        slots, self._slots, group, real = self._slots, {}, self._group_of(index), index < self._passes.real
+        if self._replay is None:
+            values, group, self._gradients = Values(), 0, {}
+            values.add(group, index, slots if real else {})
+            self._differentiate(values)
+        elif real:
+            self._replay.add(group, index, slots)
+        terms = self._params.terms()
+        for slot, value in slots.items():
+            gradient = self._gradients.get(((group, slot), index if slot.kind == "Cat" else None)) if real else None
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                if gradient is not None and gradient.shape == value.shape:
+                    terms.append((value.conj() * gradient.to(value.device)).real.sum())
+                elif not real and (slot.name in self._used or self._ranks is None):
+                    terms.append((value * 0).real.sum())
+        return self.note_loss(sum(terms[1:], terms[0]) if terms else None, real)
+
+    def _differentiate(self, values: Values) -> None:
+        """Run the objectives, and keep their gradients, at the loss scale."""
+        with self._in_objective(self._passes):
+            arguments = values.whole(self._ranks, self._layout._copies.device, self._in_order)
+            losses = [self.take(self.results, self._call(dict(whole)), True)[0] for whole in arguments.values()]
+            if not (losses := [loss for loss in losses if loss is not None]):
+                return
+            loss = sum(losses[1:], losses[0])
+            params, behind = self._params.behind(loss), _names_behind(loss, arguments)
+            self._used |= behind
+            leaves = [*values.leaves.values(), *(leaf for _, leaf in params)]
+            with without_autocast():
+                gradients = torch.autograd.grad(loss, leaves, allow_unused=True) if leaves else ()
+        self._gradients = {key: each for key, each in zip(values.leaves, gradients, strict=False) if each is not None}
+        for (index, _), gradient in zip(params, gradients[len(values.leaves) :], strict=True):
+            if gradient is not None:
+                self._params.add(index, gradient)
+        values.leaves = {}
+
+    def _in_order(self, name: str, pieces: list[Any]) -> list[Any]:
+        return self.cut.in_order(name, pieces) if self._objective.group is None else pieces
+
+    @contextlib.contextmanager
+    def _in_objective(self, passes: Passes) -> Iterator[None]:
+        copies = self._layout._copies
+        passes.place.phase, group = IN_THE_OBJECTIVE, copies.group if self._objective.across_ranks else None
+        turn = self.plan.steps if self.training else self._layout._control.attempts
+        with label("objective"), common_noise(group, copies.device, self.devices(), turn), passes.watched():
+            yield
+
+    def _call(self, whole: dict[str, Any]) -> Mean | Sum:
+        with self._params.readable():
+            result = self._objective.of_whole(whole)
+        loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        if not isinstance(loss, torch.Tensor | Mean) or not isinstance(metrics, Mapping):
+            raise TypeError(f"objective must return a scalar tensor, or that and a dict, not {type(loss).__name__}.")
+        self._metrics.append({name: _detached(value) for name, value in metrics.items()})
+        return loss if isinstance(loss, Mean) else Sum(loss)
+
+    def evaluate(self, call_log: CallLog) -> None:
+        self._start()
+        (values, _, passes), results = self._collect(call_log), LocalResults(self._layout)
+        self.cut.put_in_order(self.results.joined)
+        with torch.no_grad(), self._in_objective(passes):
+            for whole in values.whole(self._ranks, self._layout._copies.device, self._in_order).values():
+                self._metrics.append({name: _detached(value) for name, value in whole.items()})
+                results.add_loss(self._call(dict(whole)), real=True)
+                self._metrics.append({"loss": results.losses[-1] / (results.counts[-1] if results.counts else 1)})
+        self._loss_sum = results.add_up(results.losses)[0]
+
+    def flags(self, reached: Sequence[int] = ()) -> Flags:
+        """An objective that all data ranks have computed is reported by the first."""
+        flags = super().flags([index for index in reached if index not in self.reached_too])
+        results, control = self.results, self._control
+        loss: Any = results.add_up(results.losses)[0] if self.training else self._loss_sum
+        if self._objective.across_ranks:
+            weight = zero_sum_weight(control.index, control.size)
+            flags = flags._replace(objective_drift=loss * weight, objective_size=abs(loss * weight))
+            if self._ranks is not None and self._ranks.rank():
+                results.losses, results.counts = [], []
+        if self._replay is not None:
+            shares: list[Any] = [results.kept(share, "A distance") for share in self._replay.worst()]
+            self._replay = None
+            flags = flags._replace(
+                replay_off=sum(share > _SAME_KERNELS for share in shares),
+                replay_far_off=sum(share > self._layout._copies.rounding for share in shares),
+            )
+        return flags
+
+    def own_metrics(self) -> dict[str, Any]:
+        found = {name: value for metrics in self._metrics for name, value in metrics.items()}
+        return {name: _plain(value) for name, value in found.items()}
+
+    def remedy(self, failure: Failure) -> None:
+        self._start()
+        is_new = self.training and self._are_two and not self._keeps_graph and not failure.interrupted
+        if is_new and not failure.out_of_memory and _NEEDS_GRAPH.search(failure.cause.message):
+            self.plan.observed.need_graphs.add(self._code)
+        else:
+            super().remedy(failure)
+
+    def must_repeat(self, totals: Totals) -> bool:
+        """Raises on every rank if the attempt's gradient is not the objective's, and no other way is left."""
+        cut, flags = self.cut, totals.flags
+        if abs(flags.objective_drift) > self._layout._copies.rounding * flags.objective_size:
+            raise ValueError(
+                "The objective has different values on different ranks, though each was given the whole batch. It must "
+                "depend on nothing that is a rank's own: return such values from the first function."
+            )
+        if flags.replay_off and not self._keeps_graph:
+            self.plan.observed.need_graphs.add(self._code)
+        elif flags.replay_far_off and cut.is_ours:
+            cut.verdict.forbidden = Finding(Outcome.DIFFERS, _NOT_REPLAYED)
+            self.remedies.forbid_cut(cut.verdict.forbidden)
+        elif flags.replay_far_off:
+            raise NotReplayed(_NOT_REPLAYED)
+        else:
+            return super().must_repeat(totals)
+        return True
+
+
+def _names_behind(loss: torch.Tensor, arguments: Mapping[int, Mapping[str, Any]]) -> set[str]:
+    """Those that padding must send zeros through, so that it runs the backward that other ranks self."""
+    nodes = nodes_behind(loss)
+    values = ((name, value) for whole in arguments.values() for name, value in whole.items())
+    return {name for name, value in values if isinstance(value, torch.Tensor) and value.grad_fn in nodes}
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Mean):
+        return _detached(value.total / value.count)
+    if isinstance(value, Max | Min) and isinstance(value.value, torch.Tensor):
+        return _detached(value.value.max() if isinstance(value, Max) else value.value.min())
+    value = value.value if isinstance(value, Sum | Max | Min | Cat) else value
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.cpu() if value.ndim or value.is_complex() else float(value)
+    return float(value) if isinstance(value, int) else value

@@ -53,7 +53,8 @@ class Job:
             return Sum(loss((rows * self.weight).sum()))
 
         before = self.weight.detach().clone()
-        with Step(self.model, torch.optim.SGD([self.weight], lr=1), layout=Layout(self.model, data=self.data)) as step:
+        optimizer, layout = torch.optim.SGD([self.weight], lr=1), Layout(self.model, data=self.data)
+        with Step(self.model, optimizer, layout=layout, check_cuts=False, spill=False) as step:
             assert step(loss_fn, torch.ones(ROWS, 8, device=DEVICE)).retries == failing
         assert (before - self.weight).tolist() == [ROWS * dist.get_world_size()] * 8
 

@@ -103,25 +103,25 @@ def lightning_fit(mode, model, optimizer, rows, folder):
     ).fit(module, own_loader(rows, ROWS * WINDOW if manual else ROWS))
 
 
-def deepspeed_engine(stage, model, optimizer):
+def deepspeed_engine(stage, model, optimizer, window):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes minutes to compile.
-    config = {"train_micro_batch_size_per_gpu": ROWS, "gradient_accumulation_steps": WINDOW, "gradient_clipping": 0.0}
+    config = {"train_micro_batch_size_per_gpu": ROWS, "gradient_accumulation_steps": window, "gradient_clipping": 0.0}
     zero = {"stage": stage, "reduce_bucket_size": 10**6}  # The default bucket takes 2 GB.
     config |= {"zero_optimization": zero, "zero_allow_untested_optimizer": True}
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def deepspeed_stock(stage, model, optimizer, rows, folder):
-    engine = deepspeed_engine(stage, model, optimizer)
+    engine = deepspeed_engine(stage, model, optimizer, WINDOW)
     for batch in own_loader(rows, ROWS):
         engine.backward(engine(**batch).loss)
         engine.step()
 
 
 def deepspeed_step(stage, model, optimizer, rows, folder):
-    engine = deepspeed_engine(stage, model, optimizer)
+    engine = deepspeed_engine(stage, model, optimizer, 1)
     with Step(engine) as step:
         for batch in own_loader(rows, ROWS * WINDOW):
             step(causal_lm_loss(engine), batch)

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from truestep._compat import patch, wrap
 from truestep._reducers import Mean, Sum
-from truestep._step.observed import nodes_behind
 from truestep._step.plan import StepPlan
+from truestep._torch.graph import nodes_behind
 from truestep.integrations._trainer.weights import Weight
 
 Weigh = Callable[[torch.Tensor], Weight]

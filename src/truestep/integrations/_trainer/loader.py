@@ -76,15 +76,16 @@ class Loader:
         """A forward that gathers rows from all ranks needs as many on each, and BatchNorm needs two."""
         size, has_stepped, self._has_stepped = trainer._train_batch_size, self._has_stepped, True
         if trainer.args.world_size == 1 or size >= step._wrappers.repeats._gathers_from:
-            return trainer.args.world_size > 1
+            return bool(trainer.args.world_size > 1)
         layers = step._plan.layers()
         if not has_stepped:  # The last batch may be drawn before any forward has shown that.
             losses = [trainer.compute_loss, type(trainer).training_step, trainer.compute_loss_func]
             names = names_in([*losses, *{type(layer).forward for layer in layers}], trainer)
-            if any("all_gather" in name for name in names) or names >= {"accelerator", "gather"}:
+            gathers = {name for name in names if "gather" in name}
+            if any("all_gather" in name or "accelerator" in names for name in gathers):
                 return True
         norms = [layer for layer in layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
-        rows = getattr(getattr(self._shard, "batch_sampler", None), "sampler", None)
+        rows: Any = getattr(getattr(self._shard, "batch_sampler", None), "sampler", None)
         leaves_one_row = bool(norms) and hasattr(rows, "__len__") and len(rows) % size == 1
         return leaves_one_row or any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
 

@@ -59,7 +59,7 @@ def load(step: Step, folder: Path) -> Weighing | None:
                 f"{folder / _MASTERS} is missing, and the weights beside it are only rounded copies of those in it. "
                 f"Restore it, or delete {_STATE} too to go on from the rounded weights."
             )
-    return weighing  # type: ignore[no-any-return]
+    return weighing
 
 
 def _read_masters(file: Path) -> dict[str, torch.Tensor] | None:

@@ -13,8 +13,8 @@ from truestep._frameworks.accelerate import unwrapped
 from truestep._layout.layout import Layout
 from truestep._norm.gradients import Weights
 from truestep._step import options
-from truestep._step.observed import nodes_behind
 from truestep._step.step import Step
+from truestep._torch.graph import nodes_behind
 from truestep.integrations._trainer import window
 
 
@@ -113,7 +113,8 @@ class Stepping:
     def end_step(self) -> None:
         """Stock clears the model's gradients only, so a later callback may step the others."""
         while self._unstepped is not None and self._unstepped.left:
-            param, param.grad = self._unstepped.left.pop()
+            param, grad = self._unstepped.left.pop()
+            param.grad = grad
 
     def close(self) -> None:
         if self._step is not None:

@@ -110,7 +110,7 @@ class Weighing:
         has_none = position is not None and inputs is None
         cannot, uneven = control.maximum(_TOPIC, [has_none, _unevenness(inputs)])
         sample = () if inputs is None else (Batch(inputs),)
-        passed = None if cannot and self.candidates else self._passing(lambda count: adds_up(count, sample), uneven > 0)
+        passed = None if cannot and self.candidates else self._passing(lambda count: adds_up(count, sample), uneven)
         if passed is None:
             self.wait, self.patience = self.patience, 2 * self.patience
             return
@@ -119,18 +119,21 @@ class Weighing:
         if not passed and control.index == 0:
             logger.warning("The loss does not add up over rows, so every batch weighs the same and none is cut.")
 
-    def _passing(self, adds_up: Callable[[Count], bool | None], uneven: bool) -> list[Count] | None:
-        verdicts: dict[Count, bool | None] = {}
+    def _passing(self, adds_up: Callable[[Count], bool | None], uneven: int) -> list[Count] | None:
+        """A trial that fails takes many passes, so none is run whose verdict follows from the others."""
+        passed: list[Count] = []
         for count in self.candidates:
-            if count in _BY_LABELS and not uneven and "rows" in verdicts:
-                verdicts[count] = verdicts["rows"]
-            elif count in ("sum", "sized") and any(verdicts.values()):
-                verdicts[count] = False
-            else:
-                verdicts[count] = adds_up(count)
-            if verdicts[count] is None:
+            verdict: bool | None
+            if passed == ["read"] and uneven >= _STEPS_OF_UNEVENNESS // 2:
+                break
+            if count in _BY_LABELS and "rows" in self.candidates and (not uneven or "read" in passed):
+                verdict = "rows" in passed
+            elif passed and (count in ("sum", "sized") or (count == "other labels" and "labels" in passed)):
+                verdict = False
+            elif (verdict := adds_up(count)) is None:
                 return None
-        return [count for count, verdict in verdicts.items() if verdict]
+            passed += [count] * verdict
+        return passed
 
     def saved(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,10 +66,14 @@ def unevenness(inputs: Any) -> float:
 
 
 def by_labels(inputs: Any) -> Any:
-    """Two rows or more, the fewest labels first, so that parts differ most. Beside a row with none, any count fits."""
+    """As many rows, and two at least, with the fewest labels first, so that its parts differ most.
+
+    Beside a row with no label any count fits, so others take its place.
+    """
     counts = _labels_by_row(inputs) or [1] * rows_of(inputs)
-    order = sorted((row for row, count in enumerate(counts) if count or not any(counts)), key=counts.__getitem__)
-    return tree.pick_rows(inputs, order * 2 if len(order) == 1 else order)
+    useful = [row for row, count in enumerate(counts) if count or not any(counts)]
+    picked = itertools.islice(itertools.cycle(useful), max(len(counts), 2))
+    return tree.pick_rows(inputs, sorted(picked, key=counts.__getitem__))
 
 
 def _labels_by_row(inputs: Any) -> list[int]:

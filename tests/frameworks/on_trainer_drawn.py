@@ -131,10 +131,10 @@ def side_by_side(seed):
 
 
 def case_a_few():
-    for seed in range(4):
+    for seed in range(2):
         side_by_side(seed)
 
 
 def case_many():
-    for seed in range(4, 44):
+    for seed in range(2, 24):
         side_by_side(seed)

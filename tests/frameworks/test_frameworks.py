@@ -18,7 +18,22 @@ CASES = [
     if file.stem != "on_zero" or importlib.util.find_spec("deepspeed")
     if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
 ]
-SLOW = {"on_trainer.case_compiled", "on_trainer_drawn.case_many"}
+# A trial that fails takes dozens of passes.
+SLOW = {
+    "case_compiled",
+    "case_many",
+    "case_ctc",
+    "case_means_by_hand_are_found_and_cut",
+    "case_what_does_not_add_up_gives_the_mean_of_whole_batches",
+    "case_pairs_stay_whole_and_large_batches_are_cut",
+    "case_a_loss_that_changes_is_tried_when_it_does",
+    "case_the_count_is_read_from_spilled_tensors",
+    "case_trials_under_fsdp2_and_in_bf16",
+    "case_a_mask_and_a_second_backward_after_the_first",
+    "case_adversarial_training_calls_the_step_twice",
+    "case_a_loss_that_gathers_rows_keeps_full_batches",
+}
+SLOW = {case for case in CASES if case.startswith("on_trainer") and case.partition(".")[2] in SLOW}
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]
 
 

@@ -186,3 +186,22 @@ def evaluating():
 
 def test_evaluate():
     run(2, evaluating, reuse=True)
+
+
+def state_on_a_rank_without_rows():
+    setup = layouts.build("ddp", Encoder())
+    net = setup.modules[0]
+    net.centre = torch.zeros((), device=DEVICE)
+
+    def objective(whole):
+        net.centre += whole["first"].detach().mean()
+        return contrast(net, whole)
+
+    step = Step(setup.model, sgd(setup.parameters()))
+    step(lambda rows: views(setup.model, rows), setup.share(make_batch(4), [0, 4]), objective=objective)
+    return net.centre.item()
+
+
+def test_a_rank_without_rows_keeps_what_the_objective_changes():
+    first, second = run(2, state_on_a_rank_without_rows, reuse=True)
+    assert first == second != 0

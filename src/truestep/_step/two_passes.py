@@ -80,6 +80,8 @@ class TwoPasses(Run):
     def agree(self) -> None:
         super().agree()
         cut, group = self.cut, self._objective.group
+        # What a padding forward changes is undone, and with it what an objective that followed it has changed.
+        has_several = cut.count > 1 or (cut.has_empty and self._objective.carrier is None)
 
         def propose() -> dict[str, int]:
             assert group is not None
@@ -87,7 +89,7 @@ class TwoPasses(Run):
             return {"two": groups != list(range(len(groups))) if self._ranks else len(set(groups)) < len(groups)}
 
         self._are_two = (
-            cut.count > 1 if group is None else bool(self._layout._control.agree(self.topic, propose, ["two"])["two"])
+            has_several if group is None else bool(self._layout._control.agree(self.topic, propose, ["two"])["two"])
         )
 
     def _start(self) -> None:

@@ -16,7 +16,7 @@ from framework_setup import (
     shifted,
     weights_of,
 )
-from on_trainer import FSDP, logged, make_trainer
+from on_trainer import FSDP, logged, make_trainer, resumes_bit_for_bit
 from torch.nn.functional import cross_entropy, kl_div, logsigmoid, mse_loss
 
 from harness.faults import Fault
@@ -266,6 +266,25 @@ def case_a_trial_that_cannot_run_ends_nothing():
     oracle.step((collate(ROWS[:4]), 4))
     oracle.step((collate(ROWS[4:8]), 1))
     oracle.assert_same_change(weights_of(model))
+
+
+def case_what_the_trial_found_is_resumed():
+    resumes_bit_for_bit("tried", kind=with_loss(row_mean), rows=ROWS)
+
+
+def case_a_routers_loss_is_not_added_up_over_the_window():
+    sizes = {
+        "vocab_size": 24,
+        "hidden_size": 16,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_local_experts": 3,
+    }
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "router_aux_loss_coef": 0.5}
+    config = transformers.MixtralConfig(**sizes, output_router_logits=True, experts_implementation="eager")
+    torch.manual_seed(0)
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2, 24, (16, 5))]
+    compare(shaken(transformers.MixtralForCausalLM(config)), own_loss, whole=False, rows=rows, tolerance=1e-4)
 
 
 def case_the_count_is_read_from_spilled_tensors():

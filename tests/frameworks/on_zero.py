@@ -9,12 +9,13 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from framework_setup import collate, make_model, oracle_of, sgd
 from on_accelerate import ROWS, share
+from on_trainer import ROWS as TRAINER_ROWS
 from on_trainer import logged, make_trainer, windows
 
 from harness.device import DEVICE, ON_GPU
 from harness.faults import Fault
 from truestep import Step
-from truestep.integrations.transformers import causal_lm_loss
+from truestep.integrations.transformers import Trainer, causal_lm_loss
 
 
 def on_any_ranks(case):
@@ -58,6 +59,24 @@ def case_trainer_recovers_skips_and_resumes():
     model = make_model("gpt2")
     make_trainer(model, **options).train("out/checkpoint-2")
     oracle.assert_same_change(weights_of(model))
+
+
+@on_any_ranks
+def case_trainer_runs_an_override_and_evaluates_in_parts():
+    class Passing(Trainer):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
+    model, rows = make_model("gpt2"), TRAINER_ROWS[:16]
+    oracle = oracle_of(model, None)
+    trainer = make_trainer(model, Passing, rows, deepspeed=config(3), use_cpu=False, max_grad_norm=0.0)
+    trainer.train()
+    oracle.step(collate(rows))
+    oracle.assert_same_change(weights_of(model))
+    whole = trainer.evaluate(rows)["eval_loss"]
+    fault = Fault(model.lm_head, "forward", lambda rows: rows > 4 and dist.get_rank() == 1)
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(whole, rel=1e-5)
+    assert fault.fired == dist.get_rank()
 
 
 @on_any_ranks

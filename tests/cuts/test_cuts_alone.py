@@ -8,6 +8,7 @@ import pytest
 import torch
 from scarcity import Beside, Memory, mlp, rows_of, squares
 from torch import nn
+from torch.distributions import Beta, Gamma
 from torch.nn.functional import cross_entropy, logsigmoid, normalize
 from torch.utils.data import default_collate
 
@@ -44,12 +45,35 @@ def prior_preservation(model, x):
 
 
 def mixup(model, x):
-    share = torch.distributions.Beta(2.0, 2.0).sample()
+    share = Beta(2.0, 2.0).sample()
     return squares(model, share * x + (1 - share) * x[torch.randperm(len(x))])
 
 
 def mixup_by_numpy(model, x):
     return squares(model, 0.7 * x + 0.3 * x[np.random.RandomState(len(x)).permutation(len(x))])
+
+
+def mixup_by_sorting(model, x):
+    return squares(model, 0.7 * x + 0.3 * x[torch.rand(len(x)).argsort()])
+
+
+def with_unit_noise(x):
+    """It is NaN if all draws are equal."""
+    return x + 0.1 * (noise := torch.randn_like(x)) / noise.std(1, keepdim=True)
+
+
+def with_ragged_noise(x):
+    """How much it draws goes by the rows' values."""
+    steps = torch.from_numpy(np.random.choice([-0.05, 0.05], size=int((x > 0).sum()))).float()
+    return x + torch.zeros_like(x).masked_scatter(x > 0, steps)
+
+
+def by_position(scale):
+    def loss(model, x):
+        weights = torch.where(torch.arange(len(x)) < len(x) / 2, 1.0, 0.3)
+        return Mean((model(x * scale(len(x))[:, None]).square().sum(1) * weights).sum(), len(x))
+
+    return loss
 
 
 def sometimes_centred(model, x):
@@ -105,6 +129,9 @@ COUPLED = {
     "prior preservation": (mlp, prior_preservation, "fails with|the summed loss"),
     "mixup": (mlp, mixup, "the summed loss"),
     "mixup by NumPy": (mlp, mixup_by_numpy, "the summed loss"),
+    "mixup by sorted draws": (mlp, mixup_by_sorting, "the summed loss"),
+    "positions, with Beta": (mlp, by_position(lambda n: Beta(2.0, 2.0).sample((n,))), "the summed loss"),
+    "positions, with a multinomial": (mlp, by_position(lambda n: torch.ones(9).multinomial(n, True)), "the summed"),
     "a mean of means": (mlp, mean_of_means, "the count is 1 against 2"),
     "a router's balance": (mlp, balance, "the gradient of '2\\."),
     "rows far apart": (mlp, far_apart, "the summed loss"),
@@ -448,6 +475,12 @@ HARMLESS = {
     "diffusion": (mlp, diffusion),
     "masks by NumPy": (mlp, masked_by_numpy),
     "noise that nothing repeats": (mlp, noise_that_nothing_repeats),
+    "noise that goes by the values": (mlp, lambda model, x: squares(model, with_ragged_noise(x))),
+    "draws that may not be equal": (mlp, lambda model, x: squares(model, x @ torch.randn(6, 6).inverse() / 9)),
+    "a sampler that rejects": (
+        lambda: mlp(nn.RReLU()),
+        lambda m, x: Mean(Gamma(m(x).exp(), 1.0).rsample().sum(), len(x)),
+    ),
     "sampled labels": (mlp, sampled),
     "bf16": (mlp, in_bf16),
     "a gradient penalty": (mlp, penalised),
@@ -470,12 +503,32 @@ def test_no_false_alarm_and_no_trace(name):
         torch.testing.assert_close(tried, untried, rtol=0, atol=0)
 
 
-def test_a_coupling_is_found_under_noise_that_goes_by_place():
-    def loss(model, x):
-        return negatives(model, x * torch.from_numpy(np.random.rand(len(x), 6)).float())
-
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda model, x: negatives(model, x * torch.from_numpy(np.random.choice([0.5, 1.0], size=x.shape)).float()),
+        lambda model, x: negatives(model, with_unit_noise(x)),
+        lambda model, x: negatives(model, with_ragged_noise(x)),
+        lambda model, x: mean_of_means(model, x * torch.from_numpy(np.random.choice(3, size=x.shape))),
+        by_position(lambda rows: torch.from_numpy(np.random.rand(rows)).float()),
+    ],
+    ids=["by place", "NaN when held", "by the values", "a count", "positions, with NumPy"],
+)
+def test_a_coupling_is_found_under_noise_that_is_hard_to_hold(loss):
     run = Beside(mlp(), loss, Memory(4))
     assert run.step(run.loss_fn, rows_of(8)).microbatch == 8
+
+
+def test_a_reading_that_does_not_fit_is_not_taken_for_the_better():
+    def regression(**options):
+        loss = lambda model, batch: Mean((model(batch[0]) - batch[1]).square().sum(), len(batch[0]))  # noqa: E731
+        return Beside(mlp(nn.BatchNorm1d(16)), loss, Memory(4, spilled=4), lambda batch: len(batch[0]), **options)
+
+    batch, fixed = (rows_of(8), rows_of(8, width=4)), regression(microbatch=4)
+    assert fixed.step(fixed.loss_fn, batch).microbatch == 4
+    regression().refuses(batch, "BatchNorm")
+    samples, loss, rows = FORMS["a list of samples"]
+    assert Beside(mlp(), loss, Memory(1, spilled=1), rows, microbatch=1).follow(samples).microbatch == 1
 
 
 def test_evaluate_tries_its_cuts():

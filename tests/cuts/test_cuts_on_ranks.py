@@ -104,6 +104,34 @@ def test_a_coupled_loss_is_not_cut(name, rows):
     run(2, coupled, name, rows, reuse=True)
 
 
+def noise_on_one_rank(name, rows):
+    """Only the first rank draws, so it alone has cause for the passes under free noise."""
+    setup, memory = layouts.build(name), Memory(4)
+    limited(setup, memory, rank=0)
+    draws = {
+        "held": lambda x: x + 0 * torch.rand_like(x),
+        "NaN when held": lambda x: x + 0 * (noise := torch.randn_like(x)) / noise.std(-1, keepdim=True),
+        "raises when held": lambda x: x + 0 * torch.randn(3, 3).inverse().sum().item(),
+        "couples": lambda x: x + x[torch.rand(len(x)).argsort()],
+    }
+    first = next(layer for layer in setup.modules[0].modules() if isinstance(layer, torch.nn.LayerNorm))
+    for kind, draw in draws.items():
+        hook = first.register_forward_hook(lambda _, __, x, draw=draw: x if dist.get_rank() else draw(x))
+        step = Step(setup.model, sgd(setup.parameters()), layout=setup.layout())
+        report = step(setup.loss_fn, setup.share(make_batch(sum(rows)), rows))
+        assert (report.applied, report.spilled > 0) == (True, kind == "couples" and dist.get_rank() == 0), kind
+        step.close(), hook.remove()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("fsdp", [8, 0]), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ddp", [8, 1]), ("1f1b", [16])])],
+    ids=str,
+)
+def test_noise_that_only_one_rank_draws(name, rows):
+    run(2, noise_on_one_rank, name, rows, reuse=True)
+
+
 def gathered_negatives():
     def loss(images, texts, first):
         scores = normalize(images) @ normalize(texts).T * 5

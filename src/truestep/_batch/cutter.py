@@ -122,10 +122,12 @@ class Cutter:
         return whole, parts
 
     def exchanged(self, piece: Any) -> Pair:
-        """For the halves A and B of a piece: AB and BA, against AA and BB. Nothing if it has no two rows."""
+        """For the halves A and B of a piece: AB and BA, against AA and BB. Only a `split` knows its pieces' rows."""
+        if self._split is not None:
+            return Pair([], [])
         try:
             half = tree.count_rows(piece, self.reading) // (2 * self.unit) * self.unit
-        except (TypeError, ValueError):  # What a `split` returns need not go by rows.
+        except (TypeError, ValueError):  # Packed sequences do not go by rows.
             half = 0
         a, b = list(range(half)), list(range(half, 2 * half))
         pieces = [tree.pick_rows(piece, rows, self.reading) if half else piece for rows in (a + b, b + a, a + a, b + b)]

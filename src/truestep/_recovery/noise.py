@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -21,19 +22,25 @@ from truestep._recovery.watch import call_from_mode
 from truestep._torch import dtensor
 
 FP32 = torch.finfo(torch.float32).eps
-# A loop that draws until it likes the result would never end on a constant.
-_MOST_DRAWS = 20_000
+# Of one kind and shape. A loop that draws until it likes the result would never end on a constant.
+_MOST_DRAWS, _MOST_PYTHON_DRAWS = 256, 20_000
 # A draw from a wider range is a seed, for a kernel that draws by position.
 _SEED_RANGE = 2**24
 _ADDS_UP = re.compile(r"(add|b|badd|addb|_grouped_|_scaled_)?mm|(add)?mv|linear|matmul|.*(conv|attention).*")
 _NO_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
+_DRAW_NOTHING = ("nested", "fused", "rrelu")
+# torch's and NumPy's draws that use up their generator by their arguments' values, so that no seed repeats them.
+_BY_VALUES = re.compile(r"(standard_|sample_|negative_)?(gamma|dirichlet|poisson|binomial|beta)")
+# NumPy's draws whose elements depend on each other.
+_JOINT = ("choice", "permutation", "multinomial", "dirichlet", "multivariate_normal")
 
 
 class Noise(TorchDispatchMode):
     """Around a pass. It also notes what the pass has drawn, and how coarsely it has rounded.
 
     Dropout is off. Another draw gives the `quantile` of its distribution everywhere, or with `constant` off, or where
-    that is not known, what a fresh generator gives. With `disturb`, a seed, products are rounded another way.
+    that is not known, what a fresh generator gives. With `disturb`, a seed, products are rounded another way, and with
+    `vary` that seed also goes into the fresh generators.
     """
 
     supports_higher_order_operators = True
@@ -45,17 +52,20 @@ class Noise(TorchDispatchMode):
         *,
         constant: bool = True,
         disturb: int = 0,
+        vary: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._devices = [device for device in {*devices, torch.device("cpu")} if device.type != "meta"]
         self._quantile, self._constant, self._disturb = quantile, constant, disturb
-        self._torch_seed = round(100 * quantile)
-        self._draws = 0
-        self.drew = self.saw_batch_norm = False
+        self._shift = 1000 * disturb * vary
+        self._draws = collections.Counter[object]()
+        self.drew = self.gave_up = self.saw_batch_norm = False
         # The draws that were not constant, each with its shape. Where that goes by the rows, so does a row's noise.
         self.shapes: set[object] = set()
         # Whether torch's own generators were used by other code than its operators.
         self.escaped = False
+        # Whether one row's values had a bearing on what the next one drew.
+        self.drew_by_values = False
         self.rounding = FP32
 
     @contextlib.contextmanager
@@ -73,35 +83,46 @@ class Noise(TorchDispatchMode):
     @contextlib.contextmanager
     def around_microbatch(self) -> Iterator[None]:
         """Each starts from the same generators."""
-        self._draws = 0
+        self._draws.clear()
         starts = self._seed_torch()
         for _, owner in _other_generators():
-            owner.seed(_seed_for(owner.__class__, self._quantile))
+            owner.seed(_seed_for(owner.__class__, self._quantile) + self._shift)
         yield
+        self._draws.clear()  # A checkpoint draws it all again.
         self.escaped |= not all(map(torch.equal, starts, map(_get_state, self._devices)))
         for _, owner in _other_generators():  # A function that was imported by its name has drawn unseen.
             next_draw = owner.random()
-            self.drew |= next_draw != type(owner)(_seed_for(owner.__class__, self._quantile)).random()
+            self.drew |= next_draw != type(owner)(_seed_for(owner.__class__, self._quantile) + self._shift).random()
             self.shapes.add(next_draw)
 
     def _seed_torch(self) -> list[torch.Tensor]:
-        states = [torch.Generator(device).manual_seed(self._torch_seed).get_state() for device in self._devices]
+        seed = round(100 * self._quantile) + self._shift
+        states = [torch.Generator(device).manual_seed(seed).get_state() for device in self._devices]
         for device, state in zip(self._devices, states, strict=True):
             _set_state(state, device)
         return states
 
     def _draw_anew(self, kind: type, draw: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Python's and NumPy's draws start from one seed each, so that those made row by row go by the row alone."""
-        if self not in _get_current_dispatch_mode_stack() or not self._count_draw():
+        name, seed = draw.__name__, _seed_for(kind, self._quantile)
+        if self not in _get_current_dispatch_mode_stack() or not self._count_draw(name, _MOST_PYTHON_DRAWS):
             return draw(*args, **kwargs)
-        result = getattr(kind(_seed_for(kind, self._quantile)), draw.__name__)(*args, **kwargs)
+        has_arrays = any(getattr(each, "ndim", 0) or isinstance(each, list) for each in (*args, *kwargs.values()))
+        is_constant = self._constant and not has_arrays and name not in _JOINT
+        result = getattr(kind(seed + (0 if is_constant else self._shift)), name)(*args, **kwargs)
+        if is_constant and getattr(result, "ndim", 0):
+            result[...] = result.flat[0] if result.size else 0
+            return result
         sized = args[0] if result is None and args else result
-        self.shapes.add((draw.__name__, len(sized) if isinstance(sized, list) else getattr(sized, "shape", ())))
+        self.shapes.add((name, len(sized) if isinstance(sized, list) else getattr(sized, "shape", ())))
+        self.drew_by_values |= has_arrays and _BY_VALUES.fullmatch(name) is not None
         return result
 
-    def _count_draw(self) -> bool:
-        self._draws, self.drew = self._draws + 1, True
-        return self._draws <= _MOST_DRAWS
+    def _count_draw(self, kind: object, most: int = _MOST_DRAWS) -> bool:
+        self._draws[kind] += 1
+        self.drew = True
+        self.gave_up |= self._draws[kind] > most
+        return self._draws[kind] <= most
 
     def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if isinstance(op, torch._ops.HigherOrderOperator):
@@ -109,14 +130,19 @@ class Noise(TorchDispatchMode):
         name, names, rate = _describe(op)
         values, kwargs = list(args), dict(kwargs or {})
         given = _defaults(op) | dict(zip(names, values, strict=False)) | kwargs
-        if rate in kwargs:
-            kwargs[rate] = 0.0
-        elif rate in names[: len(values)]:
-            values[names.index(rate)] = 0.0
+        fixed = {} if rate is None else {rate: 0.0}
+        if name.startswith("rrelu") and "backward" not in name and given["training"]:
+            slope = (1 - self._quantile) * given["lower"] + self._quantile * given["upper"]
+            rate, fixed = "lower", {"lower": slope, "upper": slope}
+        for key, value in fixed.items():
+            if key in names[: len(values)]:
+                values[names.index(key)] = value
+            elif key in kwargs:
+                kwargs[key] = value
         if "batch_norm" in name and "backward" not in name and isinstance(given.get("input"), torch.Tensor):
             # InstanceNorm comes as a batch of one.
             self.saw_batch_norm |= given.get("training", "update" in name and "no_" not in name) and len(values[0]) > 1
-        if rate is None and torch.Tag.nondeterministic_seeded in op.tags and not name.startswith(("nested", "fused")):
+        if rate is None and torch.Tag.nondeterministic_seeded in op.tags and not name.startswith(_DRAW_NOTHING):
             result = self._draw(op, name, values, kwargs, given)
         elif rate is None:
             result = call_from_mode(op, values, kwargs)
@@ -128,11 +154,14 @@ class Noise(TorchDispatchMode):
 
     def _draw(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any], given: dict[str, Any]) -> Any:
         is_dropout = name == "bernoulli" and not isinstance(given.get("p", given["self"]), torch.Tensor)
-        if not is_dropout and not self._count_draw():
+        args = [None if isinstance(each, torch.Generator) else each for each in args]
+        kwargs = dict(kwargs, generator=None) if "generator" in kwargs else kwargs
+        if not is_dropout and not self._count_draw((name, getattr(given.get("self"), "shape", ()))):
             return call_from_mode(op, args, kwargs)
         with self._fresh_generators():
-            result = call_from_mode(op, args, dict(kwargs, generator=None) if "generator" in kwargs else kwargs)
-        constant = _constant(name, given, self._quantile) if self._constant or is_dropout else None
+            result = call_from_mode(op, args, kwargs)
+        is_held = self._constant or is_dropout or _BY_VALUES.fullmatch(name)
+        constant = _constant(name, given, self._quantile) if is_held else None
         if constant is None:
             self.shapes.add((name, getattr(result, "shape", ())))
             self.escaped |= self._constant and name in ("randint", "random")
@@ -189,6 +218,18 @@ def _constant(name: str, given: dict[str, Any], quantile: float) -> Any:
         return -math.log1p(-quantile) / given.get("lambd", 1.0)
     if name == "bernoulli":
         return given.get("p", given["self"]) > 0
+    if name in ("standard_gamma", "poisson"):
+        value = given["self"] * (0.5 + quantile)
+        return value.round() if name == "poisson" else value
+    if name == "binomial":
+        return (given["count"] * given["prob"]).round()
+    if name == "sample_dirichlet":
+        weights = given["self"].clone()
+        weights[..., 0] *= quantile / (1 - quantile)
+        return weights / weights.sum(-1, keepdim=True)
+    if name == "multinomial" and (given["replacement"] or given["num_samples"] == 1):
+        sums = given["self"].float().cumsum(-1)
+        return (sums < quantile * sums[..., -1:]).sum(-1, keepdim=True)
     return torch.arange(given["n"], device="cpu").flip(0) if name == "randperm" else None
 
 

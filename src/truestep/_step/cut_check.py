@@ -77,7 +77,12 @@ def _best_reading(trial: Trial, run: Run, turn: int | None, *, thorough: bool) -
         cutter = cut.cutter_for(reading)
         (rows,) = run.maximum(TOPIC, cutter.rows or 0)
         finding = trial.of(cutter, fixed or ceil_div(rows, 2), turn=turn, thorough=thorough)
-        if (finding.outcome.of_reading, reading != likelier) < (best.outcome.of_reading, chosen != likelier):
+        rival = best.outcome.of_reading
+        if finding.outcome == Outcome.UNTRIED:
+            if not trial.runs_one_row(cutter):
+                continue  # Read as two rows, (x, y) is the whole batch, which need not fit.
+            rival = Outcome.RAISES if rival == Outcome.UNTRIED and not trial.runs_one_row(cut.cutter) else rival
+        if (finding.outcome.of_reading, reading != likelier) < (rival, chosen != likelier):
             best, chosen = finding, reading
             cut.read_as(reading, rows=rows, has_failed=run.remedies.failed_whole is not None or cut.is_ours)
     return best

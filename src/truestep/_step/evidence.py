@@ -67,6 +67,13 @@ class Evidence:
     # Whether the backward would have run on into a graph that came with the batch.
     reached_graph: bool = False
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether NaN or an overflow has taken a gradient's place, or that of all values."""
+        finite = [(kind, math.isfinite(sum(mark.values))) for (kind, _), mark in self.marks.items()]
+        values = [is_finite for kind, is_finite in finite if kind in (Kind.VALUE, Kind.ROWS)]
+        return (Kind.GRADIENT, False) in finite or (bool(values) and not any(values))
+
     def share(self, plan: StepPlan, topic: str) -> None:
         """A collective after a pass with gradients."""
         if self.sketches is not None:

@@ -76,6 +76,9 @@ class _Trial(Trial):
     def _explain(self, difference: str) -> str:
         return f"{_WORDS[self.change][0]}, {difference}. {_WORDS[self.change][1]}"
 
+    def _keeps_shapes(self) -> bool:
+        return self.change == Change.GROUPS
+
     def _exchange(self, pair: Pair, quantile: float) -> Finding:
         """That test keeps every shape, and so is blind to padding and packing."""
         if self.change == Change.GROUPS:

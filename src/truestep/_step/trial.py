@@ -28,7 +28,7 @@ from truestep._step.verdicts import Finding, Outcome
 T = TypeVar("T")
 TOPIC = "trying a cut"
 # Where draws are held. The first is a usual one, and the others take both sides of all but the rarest tosses.
-_QUANTILES = (0.6, 0.02, 0.98)
+_QUANTILES = (0.6, 0.025, 0.975)
 # Passes on each side with their products rounded another way, before a difference is believed.
 _DISTURBED = 4
 COUPLES = "So the loss couples rows or goes by their position, or a field only looks as if it went by row."
@@ -93,6 +93,16 @@ class Trial:
         except PassFailed:
             return Finding(Outcome.UNTRIED)
 
+    def runs_one_row(self, cutter: Cutter) -> bool:
+        self._way = _Way.PLAIN if self._run.training else _Way.NO_GRADIENTS
+        try:
+            pieces = self._value(self._guard.run(lambda: cutter.pair(2, turn=0).parts[-1:], self._run.release))
+            self._borrow(pieces)
+            self._pass(pieces, self._noise(_QUANTILES[0], constant=False))
+        except PassFailed:
+            return False
+        return True
+
     def _rungs(self, size: int, unit: int) -> Iterator[tuple[int, _Way]]:
         usual, groups = _Way.PLAIN if self._run.training else _Way.NO_GRADIENTS, size // unit
         may_spill = self._run.training and not self._any(self._plan.options.spill is False or not spill.is_possible())
@@ -136,7 +146,13 @@ class Trial:
 
     def _at(self, pair: Pair, quantile: float) -> tuple[Finding, bool]:
         """With draws held at one quantile. Also returns whether there were any."""
-        whole = self._pass(pair.whole, self._noise(quantile))
+        held = self._noise(quantile)
+        try:
+            whole = self._pass(pair.whole, held)
+        except PassFailed as failed:
+            if failed.out_of_memory or not self._keeps_shapes() or not self._any(held.drew):
+                raise
+            return self._under_noise(pair, quantile, constant=False), True  # A constant may leave a mask empty.
         has_batch_norm = self._any(whole.noise.saw_batch_norm)
         try:
             parts = self._pass(pair.parts, self._noise(quantile))
@@ -154,12 +170,18 @@ class Trial:
         finding = self._known_cause(whole, parts)
         if finding is None:
             # Noise that goes by a row's place cannot be measured away, and BatchNorm needs no measuring.
-            rounds = 0 if is_loose or has_batch_norm else _DISTURBED
+            rounds = 0 if is_loose or has_batch_norm or self._quick else _DISTURBED
             finding = self._compare(pair, whole, parts, functools.partial(self._noise, quantile), rounds, list(Kind))
-        if is_loose and finding.outcome in (Outcome.DIFFERS, Outcome.MISCOUNTS) and not has_batch_norm:
-            finding = self._exchange(pair, quantile)
-        if has_batch_norm and finding.outcome <= Outcome.DIFFERS:
-            finding = Finding(Outcome.DIFFERS, _BATCH_NORM)
+        if has_batch_norm:
+            finding = Finding(Outcome.DIFFERS, _BATCH_NORM) if finding.outcome <= Outcome.DIFFERS else finding
+        elif is_loose and finding.outcome in (Outcome.DIFFERS, Outcome.MISCOUNTS):
+            finding = self._under_noise(pair, quantile, constant=not self._any(one.gave_up))
+        elif drew and finding.outcome == Outcome.SAME_VALUES and self._keeps_shapes():
+            finding = self._under_noise(pair, quantile, constant=False)
+        elif drew and finding.outcome == Outcome.SAME and self._keeps_shapes():
+            # Constants hide what draws decide between rows: sorted, they leave each row in its place.
+            with contextlib.suppress(PassFailed):
+                finding = exchanged if not (exchanged := self._exchange(pair, quantile)).outcome.allows else finding
         return finding, drew or is_loose
 
     def _known_cause(self, whole: Evidence, parts: Evidence) -> Finding | None:
@@ -176,15 +198,27 @@ class Trial:
             found = Finding(Outcome.DIFFERS, self._spent_graph)
         return self._worst(found and (-found.outcome, 0.0, found.reason))
 
+    def _keeps_shapes(self) -> bool:
+        """Whether a row is as wide on both sides, so that free noise is the same in distribution."""
+        return True
+
+    def _under_noise(self, pair: Pair, quantile: float, *, constant: bool) -> Finding:
+        """For noise that cannot be held. The exchange sees any coupling, and several seeds any other large change."""
+        if not (finding := self._exchange(pair, quantile)).outcome.allows:
+            return finding
+        noise = functools.partial(self._noise, quantile, constant=constant, vary=True)
+        whole, parts = (self._pass(side, noise()) for side in pair)
+        return self._compare(pair, whole, parts, noise, _DISTURBED, list(Kind))
+
     def _exchange(self, pair: Pair, quantile: float) -> Finding:
         """Under any noise that one seed repeats, AB and BA give what AA and BB give, unless rows are coupled."""
-        mixed = Pair([], [])
-        for piece in pair.whole:
-            for side, more in zip(mixed, self._cutter.exchanged(piece), strict=True):
-                side += more
+        pairs = self._value(self._guard.run(lambda: list(map(self._cutter.exchanged, pair.whole)), self._run.release))
+        mixed = Pair([one for each in pairs for one in each.whole], [one for each in pairs for one in each.parts])
+        if not self._any(bool(mixed.whole)):
+            return Finding(Outcome.SAME_VALUES)
         noise = functools.partial(self._noise, quantile, constant=False)
         crossed, doubled = (self._pass(side, noise()) for side in mixed)
-        if self._any(crossed.noise.shapes != doubled.noise.shapes):
+        if self._any(crossed.noise.shapes != doubled.noise.shapes or crossed.noise.drew_by_values):
             return Finding(Outcome.SAME_VALUES)  # How much is drawn depends on the rows, so no seed repeats it.
         return self._compare(mixed, crossed, doubled, noise, _DISTURBED, (Kind.COUNT, Kind.VALUE, Kind.GRADIENT))
 
@@ -207,7 +241,7 @@ class Trial:
         if self._any(any(kind == Kind.ATTRIBUTE for kind, _ in found)):
             carried = differ(firsts, [self._pass(pair.whole * 2, noise())])
             found = {key: each for key, each in found.items() if each.kind != Kind.ATTRIBUTE or key in carried}
-        for seed in range(1, 1 if self._quick else rounds + 1):
+        for seed in range(1, rounds + 1):
             if not self._any(bool(found)):
                 break
             firsts.append(self._pass(pair.whole, noise(disturb=seed)))
@@ -218,6 +252,8 @@ class Trial:
         reason = worst and self._explain(worst.text)
         if finding := self._worst(worst and (-outcome, worst.order, reason or "")):
             return finding
+        if self._any(first.is_blind):
+            return Finding(Outcome.SAME_VALUES)
         self.reached |= first.reached
         self.had_gradients |= first.has_gradient
         return Finding(Outcome.SAME if first.has_gradient or self._way == _Way.NO_GRADIENTS else Outcome.SAME_VALUES)
@@ -229,8 +265,8 @@ class Trial:
         told = [each for each in self._control.gather(TOPIC, own) if each] if self._any(own is not None) else []
         return Finding(Outcome(-min(told)[0]), min(told)[2]) if told else None
 
-    def _noise(self, quantile: float, *, constant: bool = True, disturb: int = 0) -> Noise:
-        return Noise(self._run.devices(), quantile, constant=constant, disturb=disturb)
+    def _noise(self, quantile: float, *, constant: bool = True, disturb: int = 0, vary: bool = False) -> Noise:
+        return Noise(self._run.devices(), quantile, constant=constant, disturb=disturb, vary=vary)
 
     def _pass(self, pieces: list[Any], noise: Noise | None) -> Evidence:
         """A rank with fewer pieces than another pads, as in a step."""

@@ -438,11 +438,8 @@ def masked_by_numpy(model, x):
     return squares(model, x * (torch.arange(6) != torch.from_numpy(starts)[:, None]))
 
 
-UNSEEN = np.random.default_rng(0)
-
-
 def noise_that_nothing_repeats(model, x):
-    return squares(model, x + torch.from_numpy(UNSEEN.normal(size=x.shape)).float())
+    return squares(model, x + torch.from_numpy(np.random.default_rng().normal(size=x.shape)).float())
 
 
 def sampled(model, x):
@@ -517,6 +514,36 @@ def test_no_false_alarm_and_no_trace(name):
 def test_a_coupling_is_found_under_noise_that_is_hard_to_hold(loss):
     run = Beside(mlp(), loss, Memory(4))
     assert run.step(run.loss_fn, rows_of(8)).microbatch == 8
+
+
+OWN_GENERATORS = {
+    "NumPy": (np.random.default_rng, lambda own, rows: own.permutation(rows)),
+    "NumPy's older one": (np.random.RandomState, lambda own, rows: own.permutation(rows)),
+    "Python": (random.Random, lambda own, rows: own.sample(range(rows), rows)),
+    "torch": (torch.Generator().manual_seed, lambda own, rows: torch.randperm(rows, generator=own)),
+}
+
+
+@pytest.mark.parametrize("name", OWN_GENERATORS)
+def test_a_generator_of_the_users_own_hides_no_coupling_and_keeps_no_trace(name):
+    seeded, order = OWN_GENERATORS[name]
+
+    def take(loss, **options):
+        own = seeded(0)
+        run = Beside(mlp(), lambda model, x: loss(model, x, torch.as_tensor(order(own, len(x)))), Memory(4), **options)
+        return run.step(run.loss_fn, rows_of(8)).microbatch, list(order(own, 20))
+
+    def noisy(model, x, numbers):
+        return squares(model, x * (1 + numbers[:, None] * 1e-9))
+
+    assert take(lambda model, x, partners: squares(model, x + 0.3 * x[partners]))[0] == 8
+    assert take(noisy) == take(noisy, check_cuts=False)
+
+
+def test_values_that_are_only_stored_in_8_bits_hide_no_coupling():
+    ones = torch.ones(2, 6).to(torch.float8_e5m2)
+    run = Beside(mlp(), lambda model, x: balance(model, x * ones[0].float()), Memory(4))
+    assert run.follow(rows_of(8)).microbatch == 8
 
 
 def test_a_reading_that_does_not_fit_is_not_taken_for_the_better():

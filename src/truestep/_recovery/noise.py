@@ -18,6 +18,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from truestep._compat import patch
+from truestep._recovery.generators import restart
 from truestep._recovery.watch import call_from_mode
 from truestep._torch import dtensor
 
@@ -40,7 +41,7 @@ class Noise(TorchDispatchMode):
 
     Dropout is off. Another draw gives the `quantile` of its distribution everywhere, or with `constant` off, or where
     that is not known, what a fresh generator gives. With `disturb`, a seed, products are rounded another way, and with
-    `vary` that seed also goes into the fresh generators.
+    `vary` that seed also goes into the fresh generators. The user's own `generators` are seeded, and not put back.
     """
 
     supports_higher_order_operators = True
@@ -53,16 +54,18 @@ class Noise(TorchDispatchMode):
         constant: bool = True,
         disturb: int = 0,
         vary: bool = False,
+        generators: Sequence[Any] = (),
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._devices = [device for device in {*devices, torch.device("cpu")} if device.type != "meta"]
         self._quantile, self._constant, self._disturb = quantile, constant, disturb
+        self._own = [each for each in generators if not isinstance(each, torch.Generator)]
         self._shift = 1000 * disturb * vary
         self._draws = collections.Counter[object]()
         self.drew = self.gave_up = self.saw_batch_norm = False
         # The draws that were not constant, each with its shape. Where that goes by the rows, so does a row's noise.
         self.shapes: set[object] = set()
-        # Whether torch's own generators were used by other code than its operators.
+        # Whether something was drawn unseen: from torch's generators by other code than its operators, or the user's.
         self.escaped = False
         # Whether one row's values had a bearing on what the next one drew.
         self.drew_by_values = False
@@ -87,6 +90,7 @@ class Noise(TorchDispatchMode):
         starts = self._seed_torch()
         for _, owner in _other_generators():
             owner.seed(_seed_for(owner.__class__, self._quantile) + self._shift)
+        untouched = self._seed_own()
         yield
         self._draws.clear()  # A checkpoint draws it all again.
         self.escaped |= not all(map(torch.equal, starts, map(_get_state, self._devices)))
@@ -94,6 +98,18 @@ class Noise(TorchDispatchMode):
             next_draw = owner.random()
             self.drew |= next_draw != type(owner)(_seed_for(owner.__class__, self._quantile) + self._shift).random()
             self.shapes.add(next_draw)
+        if (nexts := [each.random() for each in self._own]) != untouched:
+            self.drew = self.escaped = True
+            self.shapes.add(tuple(nexts))
+
+    def _seed_own(self) -> list[float]:
+        """Returns what each will draw first."""
+        firsts = []
+        for index, each in enumerate(self._own):
+            restart(each, seed := round(100 * self._quantile) + self._shift + 100_000 * index)
+            firsts.append(each.random())
+            restart(each, seed)
+        return firsts
 
     def _seed_torch(self) -> list[torch.Tensor]:
         seed = round(100 * self._quantile) + self._shift
@@ -149,7 +165,8 @@ class Noise(TorchDispatchMode):
         else:
             with self._fresh_generators():  # Some move them on even at a rate of zero.
                 result = call_from_mode(op, values, kwargs)
-        self._round(name, result[0] if isinstance(result, tuple) and result else result)
+        if not op.is_view:  # Weights that are only stored in 8 bits round nothing.
+            self._round(name, result[0] if isinstance(result, tuple) and result else result)
         return result
 
     def _draw(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any], given: dict[str, Any]) -> Any:

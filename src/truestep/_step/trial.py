@@ -12,7 +12,7 @@ import torch
 
 from truestep._batch import forms, tree
 from truestep._batch.cutter import Cutter, Pair
-from truestep._recovery import spill
+from truestep._recovery import generators, spill
 from truestep._recovery.guard import Done, Failure, Guard
 from truestep._recovery.noise import Noise
 from truestep._recovery.snapshot import Snapshot
@@ -55,6 +55,8 @@ class Trial:
         self._control = run.plan.layout._control
         self.reached: set[int] = set()
         self.had_gradients = False
+        layers = run.plan.layers()
+        self._generators = generators.find([fn, *layers, *{type(layer).forward: 0 for layer in layers}])
         # The latest pass that raised something else than an out-of-memory error.
         self.failure: Failure | None = None
         # Code that runs for the first time may draw what it then keeps, as a lazy layer does.
@@ -266,7 +268,8 @@ class Trial:
         return Finding(Outcome(-min(told)[0]), min(told)[2]) if told else None
 
     def _noise(self, quantile: float, *, constant: bool = True, disturb: int = 0, vary: bool = False) -> Noise:
-        return Noise(self._run.devices(), quantile, constant=constant, disturb=disturb, vary=vary)
+        devices, own = self._run.devices(), self._generators
+        return Noise(devices, quantile, constant=constant, disturb=disturb, vary=vary, generators=own)
 
     def _pass(self, pieces: list[Any], noise: Noise | None) -> Evidence:
         """A rank with fewer pieces than another pads, as in a step."""
@@ -296,7 +299,8 @@ class Trial:
             found.reached_graph = any(leaf.grad is not None for leaf in leaves)
             return found
 
-        found = self._value(rehearse(run, self._guard, TOPIC, lambda: padded, work))
+        with generators.put_back(self._generators):
+            found = self._value(rehearse(run, self._guard, TOPIC, lambda: padded, work))
         found.share(plan, TOPIC)
         return found
 

@@ -18,7 +18,9 @@ from harness.oracle import Oracle, whole_weights
 from harness.ranks import run
 
 PAGE = (Path(__file__).parents[2] / "docs" / "layouts.md").read_text(encoding="utf-8")
-(_, PRELUDE), *RECIPES = re.findall(r"^#+ ([^\n]+)\n(?:(?!^#+ ).)*?^```python\n(.*?)^```", PAGE, re.S | re.M)
+BLOCKS = dict(re.findall(r"^#+ ([^\n]+)\n(?:(?!^#+ ).)*?^```python\n(.*?)^```", PAGE, re.S | re.M))
+# The others have tests of their own.
+(_, PRELUDE), *RECIPES = (each for each in BLOCKS.items() if each[0] not in ("torchtitan", "Images and videos"))
 
 
 def with_context_attention(net):
@@ -33,6 +35,7 @@ GIVEN = {
     "Sequence and loss parallel": (0, tied, None),
     "Tensor parallel by hand": (0, tied, cut_rows.sequence_by_hand),
     "Context parallel": (0, cut_rows.causal_net, with_context_attention),
+    "torch's context parallelism": (0, tied, None),
     "Experts as plain tensors": (None, mixture_net, partial(experts, dense="unwrapped")),
     "Experts as DTensors": (None, mixture_net, partial(experts, held="dtensor", dense="unwrapped")),
     "Pipeline": (1, tied, None),
@@ -60,5 +63,5 @@ def follow_recipes():
 
 
 def test_every_recipe():
-    assert len(RECIPES) + 1 == PAGE.count("```python")
+    assert len(BLOCKS) == PAGE.count("```python")
     run(4, follow_recipes)

@@ -39,7 +39,7 @@ def run(
     call_log = passes.call_log
     with _keeping_long_sums(plan, passes, len(microbatches)) as long, _driving_engines(plan, long), passes.attempt():
         if plan.pipeline is not None:
-            _run_schedule(plan.pipeline, fn, microbatches, plan, passes)
+            _run_schedule(plan.pipeline, fn, list(map(plan.media.collated, microbatches)), plan, passes)
             return
         before()
         calls_before = len(call_log.calls)
@@ -54,7 +54,7 @@ def run(
             # Until a context has been left once, there is no telling whether it communicates after the backward.
             may_start = last and not long and (index > 0 or passes.context is None)
             overlapping = functools.partial(_overlapping, early if may_start else None, call_log, calls_before)
-            with label("microbatch", index), passes.around_microbatch(microbatch, index) as given:
+            with label("microbatch", index), passes.around_microbatch(plan.media.collated(microbatch), index) as given:
                 _run_one(fn, given, index, plan, passes, overlapping)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from truestep import _kernels
+from truestep._batch.media import Media
 from truestep._comm.checksums import own_zero_sum_weight, zero_sum_weight
 from truestep._engines import Pipeline, Unlisted, is_wrapper
 from truestep._engines.base import Dtypes, optimizer_engines
@@ -81,6 +82,7 @@ class StepPlan:
 
     def _read_wrappers(self) -> None:
         local_params, modules = self.layout._local.local_params, all_modules(self.layout._modules)
+        self.media = Media(modules)
         self._wrappers = {id(module) for module in modules if is_wrapper(module)}
         self.flat_units = [unit.params for engine in self.engines for unit in engine.flat_units()]
         # FSDP1 and ZeRO exchange the memory behind their parameters as they run.

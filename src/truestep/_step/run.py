@@ -64,6 +64,8 @@ class Run:
         propose: Callable[[], Mapping[str, int]] | None,
         context: Context | None = None,
     ) -> None:
+        if plan.options.split is None or isinstance(plan.options.split, Sequences):
+            batch = plan.media.by_row(batch)
         self._batch, self.plan, self._state, self._propose_training = batch, plan, state, propose
         self._layout, self._control, options = plan.layout, plan.layout._control, plan.options
         self.training = propose is not None

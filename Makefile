@@ -27,7 +27,7 @@ help:
 	@echo "make demo                fine-tune distilgpt2 on two ranks, one of which runs out of memory"
 	@echo "make demo-compare        the demo, then the same steps in one process, side by side"
 	@echo "make test                lint, types and tests"
-	@echo "make test-all            the same, with the slow tests"
+	@echo "make test-all            the same, with the slow tests, and TRL, sentence-transformers and torchtitan"
 	@echo "make test-gpu            tests and benchmarks on CUDA and NCCL, or without a GPU on gloo, with one summary"
 	@echo "make test-torch          the tests on torch $(OTHER_TORCHES), each in its own environment"
 	@echo "make test-oldest-python  the tests on $(OLDEST_PYTHON), in its own environment"
@@ -45,7 +45,7 @@ demo-compare: demo
 test: lint
 	$(BIN)/python -m $(PYTEST) $(ARGS)
 
-test-all: lint
+test-all: $(VENV)/.has-torchtitan lint
 	$(BIN)/python -m $(PYTEST) -m "slow or not slow" $(ARGS)
 
 # With GPU_PYTHON=python3, that interpreter is used as it is, and nothing is installed.
@@ -75,6 +75,11 @@ bench: $(VENV)/.has-bench
 
 sweep: $(VENV)/.has-test
 	PYTHONPATH=tests $(BIN)/python tests/recovery/recovery_sweep.py
+
+# It asks for a version of datasets that excludes this Transformers, and its test reads no data set.
+$(VENV)/.has-torchtitan: $(VENV)/.has-test-all
+	$(BIN)/pip install --constraint constraints.txt --no-deps torchtitan
+	touch $@
 
 # One mark for each extra, so that pip runs again only when the requirements change.
 $(VENV)/.has-%: pyproject.toml constraints.txt

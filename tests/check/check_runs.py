@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from truestep import check
@@ -25,8 +26,13 @@ def torchrun(ranks):
 
 def selected(request, cases):
     """Those that this run of pytest is going to test, so that `-k` records no others."""
-    names = {item.callspec.id for item in request.session.items if hasattr(item, "callspec")}
+    items = [item for item in request.session.items if item.path == request.path]
+    names = {item.callspec.id for item in items if hasattr(item, "callspec")}
     return [case for name, case in cases.items() if name in names]
+
+
+def each_of(cases, slow):
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in slow)) for n in cases])
 
 
 def folder(home, world, line):

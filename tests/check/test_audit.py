@@ -1,7 +1,7 @@
 """The audit finds the faults planted in ordinary scripts with no reference, and accuses no sound one."""
 
 import pytest
-from check_runs import folder, record_all, selected
+from check_runs import each_of, folder, record_all, selected
 
 from harness.ranks import run
 from truestep import check
@@ -68,6 +68,14 @@ FAULTS = {
         *(2, "leftover gradients", "zero_grad()", [1, 1]),
     ),
     "no sampler": (2, f"{DDP} --fault no-sampler", 1, "data", "Ranks 0, 1 see all the same rows", [1] * 4),
+    "the same rows in other microbatches": (
+        2,
+        "plain_losses --loop regrouped --loss consistent",
+        1,
+        "data",
+        "same",
+        None,
+    ),
     "a seed for each rank": (2, f"{BY_HAND} --fault own-seed", 1, "copies", "different weights", [1] * 4),
     "a rate for each rank": (2, "--layout ddp --fault own-rate", 1, "copies", "another update", [1, 1]),
     "experts undivided": (2, f"{BY_HAND} --fault experts", 1, "factor on some", "1.up.", []),
@@ -97,11 +105,9 @@ UNCHECKED = {
 SLOW = {"DDP under autocast", "DDP in bf16", "FSDP2 in bf16", "FSDP1", "a mean of equal means", "compiled", "pipeline"}
 SLOW |= {"undivided in FSDP2 and bf16", "divided twice", "a factor under truestep", "a rate for each rank"}
 SLOW |= {"truestep in a loop of one's own", "clip of a shard", "tensor parallel", "a seed for each rank"}
-
-
-def each_of(cases):
-    names = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in cases]
-    return pytest.mark.parametrize("name", names)
+SLOW |= {"one process", "truestep spilling", "truestep probing and padding", "loss: recomputed", "loss: by-hand"}
+SLOW |= {"no zero_grad in bf16", "fused beside another term", "two terms undivided", "two halves", "a sum for each row"}
+SLOW |= {"mean of masked means", "a loss scale left in"}
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +122,7 @@ def weights_in(verdict, step):
     return [row["weight"] for row in verdict.as_dict()["weights"] if row["step"] == step]
 
 
-@each_of(RIGHT)
+@each_of(RIGHT, SLOW)
 def test_a_right_step_gives_every_target_its_weight(audit, name):
     verdict = audit(RIGHT[name])
     assert verdict.same, verdict
@@ -125,14 +131,14 @@ def test_a_right_step_gives_every_target_its_weight(audit, name):
         assert weights == pytest.approx([1] * len(weights), rel=5e-3 if "bf16" in name or "master" in name else 1e-4)
 
 
-@each_of(MEANT)
+@each_of(MEANT, SLOW)
 def test_what_may_be_meant_is_only_reported(audit, name):
     verdict = audit(MEANT[name])
     assert verdict.same, verdict
     assert MEANT[name][2] in str(verdict)
 
 
-@each_of(FAULTS)
+@each_of(FAULTS, SLOW)
 def test_a_fault_is_found_and_named(audit, name):
     *_, step, cause, words, weights = FAULTS[name]
     verdict = audit(FAULTS[name])
@@ -142,7 +148,7 @@ def test_a_fault_is_found_and_named(audit, name):
     assert weights is None or weights_in(verdict, step) == pytest.approx(weights, rel=5e-3, abs=1e-6), verdict
 
 
-@each_of(UNCHECKED)
+@each_of(UNCHECKED, SLOW)
 def test_weights_that_are_not_known_are_no_pass(audit, name):
     with pytest.raises(check.CheckError, match=f"weights of the targets were not checked.*{UNCHECKED[name][2]}"):
         audit(UNCHECKED[name])

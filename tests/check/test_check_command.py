@@ -62,7 +62,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_check_from_end_to_end():
+def test_check_from_end_to_end(capsys):
     """Scripts that would run for ever, beside a sitecustomize of the user's that notes what each process loads."""
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
@@ -82,16 +82,16 @@ def test_check_from_end_to_end():
         for each in ([sys.executable, *script], candidate)
     )
     options = ["--reference", reference, "--candidate", candidate, "--out", "kept", "--json", "kept/v.json"]
-    done = subprocess.run([sys.executable, "-m", "truestep", "check", *options], capture_output=True, text=True)
-    assert done.returncode == 1, done.stderr
-    assert "candidate ÷ reference = 2.000, which is the world size (2)" in done.stdout
-    assert "reference: step 3 of 3" in done.stderr
-    assert "candidate: waiting for the first optimizer step" in done.stderr
+    status, (out, err) = main(["check", *options]), capsys.readouterr()
+    assert status == 1, err
+    assert "candidate ÷ reference = 2.000, which is the world size (2)" in out
+    assert "reference: step 3 of 3" in err
+    assert "candidate: waiting for the first optimizer step" in err
     names = f"{Path(sys.executable).name} -m torch.distributed.run plain_train.py"
     assert json.loads(Path("kept/v.json").read_text())["candidate"] == {"command": names, "ranks": 2}
     files = [zipfile.ZipFile(path) for path in Path("kept").glob("*/*.zip")]
     stored = b"".join(file.read(name) for file in files for name in file.namelist())
-    assert "s3cret" not in stored.decode("latin-1") + done.stdout + done.stderr + Path("kept/v.json").read_text()
+    assert "s3cret" not in stored.decode("latin-1") + out + err + Path("kept/v.json").read_text()
     assert len({json.loads(file.read("header.json"))["key"] for file in files}) == 1
     assert {path.stat().st_mode & 0o077 for path in [Path("kept"), *Path("kept").rglob("*")]} == {0}
     assert not list(Path().glob("*.handled"))
@@ -230,9 +230,30 @@ def test_only_names_are_kept_of_a_command(command, names):
 
 
 def test_an_error_shows_no_value():
-    with pytest.raises(check.CheckError, match=r"\$ false\n") as caught:
-        check.record("TOKEN=s3cret false --token s3cret", "run")
+    with pytest.raises(check.CheckError, match=r"(?s)\$ printenv; echo; false\n.*--tokenizer my-own") as caught:
+        check.record(
+            "TOKEN=s3cret1 printenv TOKEN; echo --api-key=s3cret2 a://me:s3cret@b --tokenizer my-own; false", "run"
+        )
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_a_finished_rank_does_not_go_on_to_save():
+    Path("train.py").write_text(
+        "import os, time, torch\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "model = torch.nn.Linear(2, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "model(torch.ones(1, 2)).sum().backward()\n"
+        "torch.distributed.barrier()\n"
+        "time.sleep(12 * int(os.environ['RANK']))\n"
+        "optimizer.step()\n"
+        "with open('last.ckpt', 'w'):\n"
+        "    time.sleep(300)\n"
+    )
+    Path("last.ckpt").write_text("good")
+    check.record([*torchrun(2), "train.py"], "run", steps=1)
+    assert Path("last.ckpt").read_text() == "good"
 
 
 @adopts_orphans
@@ -243,7 +264,9 @@ def test_a_crash_leaves_no_daemon():
 
 
 @adopts_orphans
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["Ctrl-C", "killed"]
+)
 def test_stopping_the_checker_stops_everything(number):
     Path("train.py").write_text(DAEMON + "open('ready', 'w').close(); time.sleep(300)")
     command = [sys.executable, "-m", "truestep", "record", "--out", "run", f"{PYTHON} train.py"]

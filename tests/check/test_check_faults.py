@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from check_runs import folder, record_all
+from check_runs import each_of, folder, record_all, selected
 
 from harness.ranks import run
 from truestep import check
@@ -134,13 +134,27 @@ FAULTS = {
     "a step too few": ("", 1, "--steps 2", 3, "steps", "took 3 steps"),
 }
 UNSEEN = (CLIP, 1, f"{UNDIVIDED} --clipper unseen")
+# Sharded runs that serve as the reference of the pipeline.
+SHARDED = {f"{name} as the reference": SOUND[name] for name in ("tensor parallel", "HSDP", "interleaved pipeline")}
+# Each repeats another in a second layout, dtype or spelling.
+SLOW = {"float32 against float64", "DDP in float64", "DDP under autocast", "autocast at a high rate", "bf16 weights"}
+SLOW |= {"FSDP1 in bf16", "FSDP2 in bf16", "sequence parallel", "HSDP", "FSDP2 over tensor parallel", "GradScaler"}
+SLOW |= {"interleaved pipeline", "pipeline that keeps the whole model", "truestep spilling", "reduced by hand"}
+SLOW |= {"same weights, FSDP1", "same weights, tensor parallel", "divided after the backward", "accumulation"}
+SLOW |= {"mean of means in bf16", "torch's schedule on uneven tokens", "divided twice", "schedule undivided"}
+SLOW |= {"accumulation undivided", "forward around DDP", "no zero_grad", "clip of a stage", "another seed"}
+SLOW |= {"a factor behind FSDP2's clip", "a factor behind a clip with-norm", "a factor behind a clip in-place"}
+SLOW |= {"another rate", "HSDP as the reference", "interleaved pipeline as the reference"}
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    home, cases = tmp_path_factory.mktemp("recordings"), [*SOUND.values(), *FAULTS.values(), UNSEEN]
+def home(request, tmp_path_factory):
+    home, cases = tmp_path_factory.mktemp("recordings"), [*selected(request, SOUND | FAULTS | SHARDED), UNSEEN]
+    # The tests at the end read these.
+    cases += [SOUND["pipeline"], SOUND["pipeline with tied weights"]]
+    cases += [FAULTS[name] for name in ("no_sync throughout", "another shuffle", "experts undivided")]
     runs = {(1, case[0]) for case in cases} | {case[1:3] for case in cases}
-    for world in (1, 2, 4):
+    for world in {ranks for ranks, _ in runs}:
         run(world, record_all, home, world, sorted(line for ranks, line in runs if ranks == world), timeout=600)
     return home
 
@@ -150,7 +164,7 @@ def verdict_on(home):
     return lambda reference, *candidate: check.compare(folder(home, 1, reference), folder(home, *candidate))
 
 
-@pytest.mark.parametrize("name", SOUND)
+@each_of(SOUND, SLOW)
 def test_a_sound_script_is_not_accused(verdict_on, name):
     verdict = verdict_on(*SOUND[name])
     assert verdict.same, verdict
@@ -158,7 +172,7 @@ def test_a_sound_script_is_not_accused(verdict_on, name):
     assert verdict.as_dict()["parameters"] == 19 - ("--tied" in SOUND[name][0])
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@each_of(FAULTS, SLOW)
 def test_a_fault_is_found_and_named(verdict_on, name):
     *runs, step, cause, words = FAULTS[name]
     verdict = verdict_on(*runs)
@@ -177,16 +191,19 @@ def test_ranks_that_never_synchronised_do_not_agree_with_themselves(home):
     assert (verdict.cause, verdict.as_dict()["parameters"]) == ("copies", 19), verdict
 
 
-def test_a_sharded_run_can_be_the_reference(home):
-    for world, line in [(2, "--layout tp"), (4, "--layout hsdp"), (2, "plain_pipeline --interleaved")]:
-        assert check.compare(folder(home, world, line), folder(home, 2, "plain_pipeline"))
+@each_of(SHARDED, SLOW)
+def test_a_sharded_run_can_be_the_reference(home, name):
+    assert check.compare(folder(home, *SHARDED[name][1:]), folder(home, 2, "plain_pipeline"))
+
+
+def test_a_references_copies_must_agree(home):
     assert check.compare(folder(home, 2, "plain_pipeline --tied"), folder(home, 1, "--tied"))
     with pytest.raises(check.CheckError, match="reference's own ranks disagree"):
         check.compare(folder(home, 2, "--layout ddp --fault no-sync"), folder(home, 1, ""))
 
 
 def test_a_file_of_another_run_is_refused(home, tmp_path):
-    for rank, line in enumerate(["--layout ddp --lr 0.002", "--layout ddp --fault shuffled"]):
+    for rank, line in enumerate(["--layout ddp --fault no-sync", "--layout ddp --fault shuffled"]):
         shutil.copy(folder(home, 2, line) / f"rank-{rank}.zip", tmp_path)
     with pytest.raises(check.CheckError, match="several recordings"):
         check.compare(folder(home, 1, ""), tmp_path)

@@ -117,6 +117,7 @@ DAMAGE = {
     "another format": (replacing(b"truestep recording", b"something else"), "not a truestep recording"),
     "a later version": (replacing(b'"version": 2', b'"version": 3'), "format 3, and this truestep reads formats 1"),
     "a field gone": (replacing(b'"shape"', b'"other"'), "damaged"),
+    "no step": (replacing(b'"seen": {"', b'"seen": {}, "other": {"'), "holds no step"),
     "values short": (lambda path: rewrite(path, lambda name, data: data[:-8] if "f64" in name else data), "damaged"),
     "a rank missing": (replacing(b'"world": 1', b'"world": 2'), "rank 1 is missing"),
     "two runs": (lambda path: shutil.copy(path, path.with_name("rank-1.zip")), "several recordings"),

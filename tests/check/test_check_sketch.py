@@ -70,7 +70,7 @@ def test_sketching_allocates_much_less_than_the_tensor():
     assert 0 < largest.bytes < values.nbytes / 3
 
 
-@pytest.mark.parametrize("world", [1, 8, 32, 128])
+@pytest.mark.parametrize("world", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 32)), 128])
 def test_a_billion_parameters_take_under_100_megabytes(world, tmp_path):
     """One rank's file of three steps, for the shapes of a GPT-2 of 1.5 billion parameters, times the ranks."""
     with torch.device("meta"):

@@ -12,6 +12,9 @@ _SUBSTITUTION = re.compile(r"\$\([^()]*\)|\$\{[^{}]*\}|`[^`]*`")
 _NAME = re.compile(r"\w[\w.+-]*")
 _LAUNCHER = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|torch\.distributed\.\w+|accelerate\.commands\.\w+")
 _SCRIPTS = (".py", ".sh")
+_SECRET = re.compile(
+    r"""(?:token|key|secret|passw(?:or)?d)[= ]+["']?([^\s"';&|]{6,})|://[^\s:/]+:([^\s@]+)@""", re.IGNORECASE
+)
 
 
 def names_in(command: str) -> str:
@@ -28,6 +31,13 @@ def names_in(command: str) -> str:
     except ValueError:
         return ""
     return "; ".join(filter(None, (" ".join(_names(words)) for words in commands)))
+
+
+def without_secrets(output: str, command: str) -> str:
+    """A launcher repeats the command line when it fails, and a parser repeats the options that it does not know."""
+    for found in _SECRET.finditer(command):
+        output = output.replace(found[1] or found[2], "***")
+    return output
 
 
 def _names(words: list[str]) -> Iterator[str]:

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 import psutil
 
-from truestep._check.commands import names_in
+from truestep._check.commands import names_in, without_secrets
 from truestep._check.recorder import Orders, archive, identity
 from truestep._check.recorder.errors import CheckError, printable
 
@@ -85,9 +85,9 @@ def record(command: str, out: Path, orders: Orders, timeout: float, label: str, 
                     break
                 time.sleep(0.05)
             if problem := _problem(statuses, steps, ended, timeout):
-                raise CheckError(f"The {label} {problem}\n  $ {orders.command}\n{_tail(log)}")
+                raise CheckError(f"The {label} {problem}\n  $ {orders.command}\n{_tail(log, command)}")
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"  $ {orders.command}\n{_tail(log)}") from None
+            raise KeyboardInterrupt(f"  $ {orders.command}\n{_tail(log, command)}") from None
         finally:
             _stop(keeper)
         for path, status in statuses.items():
@@ -172,10 +172,10 @@ def _problem(statuses: Statuses, steps: int, ended: int | None, timeout: float) 
     return None
 
 
-def _tail(log: Path) -> str:
+def _tail(log: Path, command: str) -> str:
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - 2**18, 0))
-        text = file.read().decode(errors="replace")
+        text = without_secrets(file.read().decode(errors="replace"), command)
     text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
     # A progress bar counts as the last thing that it showed.
     lines = [line for raw in text.split("\n") if (line := raw.rstrip().rpartition("\r")[2])]

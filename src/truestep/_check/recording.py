@@ -97,7 +97,7 @@ class Backward(NamedTuple):
     obstacle: str
     # GradScaler's.
     scale: float
-    # A checksum of what went into the model and the loss.
+    # A checksum of what went into the model and the loss since the last call of an optimizer.
     inputs: int | None
 
 
@@ -117,6 +117,9 @@ class Call(NamedTuple):
     forward: int
     rows: int
     mass: float = 0.0
+    labels: int | None = None
+    joined: float | None = None
+    scaled_by: str = ""
 
 
 @dataclasses.dataclass

@@ -73,6 +73,9 @@ LOSSES = {
     "chunks": lambda logits, labels, share: sum(map(total, logits.chunk(3, 1), labels.chunk(3, 1))) * share,
     "heads": lambda logits, labels, _: sum(plain_model.loss(logits[:, :-n], labels[:, n:]) for n in (1, 2)) / 2,
     "two-terms": lambda logits, labels, share: total(logits, labels) * share + 0.5 * with_square(logits) / 2,
+    "consistent": lambda logits, labels, share: (
+        total(logits, labels) * share + functional.mse_loss(logits, logits.roll(1, 0)) / 8
+    ),
     "halves": lambda logits, labels, share: 0.5 * total(logits, labels) * share + 0.5 * with_square(logits) / 2,
     "twice": lambda logits, labels, _: (plain_model.loss(logits, labels) + plain_model.loss(-logits, labels)) / 2,
     "z-loss": lambda logits, labels, share: total(logits, labels) * share + logits[labels >= 0].square().mean(),
@@ -108,6 +111,8 @@ def main(argv=None):
             labels[row, length:] = -100
         share = world / (labels >= 0).sum()
         pieces = list(zip(*(own.chunk(world)[rank].chunk(2) for own in (tokens, labels)), strict=True))
+        if args.loop == "regrouped":
+            pieces, share = [(tokens[rows], labels[rows]) for rows in torch.randperm(8).chunk(2)], share / world
         if args.loop == "warm-up" and not index:
             pieces.insert(0, plain_model.rows(9))
         for number, (inputs, targets) in enumerate(pieces, 1 - len(pieces)):

@@ -81,6 +81,7 @@ def audit(folder: Path) -> Audit:
         found.not_checked += [_LOST_TOO, *["whether data ranks see the same rows"] * (run.world > 1)]
         return _verdict(run, pairs, precision, [], found)
     ranks.judge_rows(updates, found)
+    found.not_checked += ["leftover gradients, which show from the second step on"] * (run.steps < 2)
     return _verdict(run, pairs, precision, _weighed(run, precision, updates, found), found)
 
 
@@ -103,7 +104,7 @@ def _weighed(run: Recording, precision: Precision, updates: list[Update], found:
             continue
         every += steps
         if not found.has("copies"):
-            weights.judge_evenness(steps, found)
+            weights.judge_evenness(steps, run.world, found)
         if any(not weights.is_right(step) and may_hide_a_factor(step.update, params, run) for step in steps):
             found.unweighed.append(
                 "the gradient sits on a limit, and the clip was not seen, so it could hide any factor"

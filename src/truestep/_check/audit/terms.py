@@ -49,6 +49,11 @@ class Term(NamedTuple):
     calls_in_a_backward: int
 
     @property
+    def is_bare(self) -> bool:
+        """Whether it is added to other terms with no coefficient of its own."""
+        return self.call.joined is not None and not self.call.scaled_by
+
+    @property
     def factor(self) -> float:
         return sum(share.mass for share in self.shares)
 
@@ -77,6 +82,13 @@ def uses_in(update: Update, *, is_alone: bool) -> list[Use]:
     uses += [Use(rank, call, None, 0.0) for rank, calls in update.unreached.items() for call in calls]
     uses.sort(key=lambda use: (use.rank, abs(use.call.forward), use.call.number))
     return [use for use in uses if use.call.site in live and use.call.targets]
+
+
+def without_repeats(uses: list[Use], others: list[Use]) -> list[Use]:
+    """Less what is thrown away and then run again on the same targets. Those that `others` have too show nothing."""
+    again = {(use.rank, use.call.labels) for use in uses if _mass(use)}
+    again -= {(use.rank, use.call.labels) for use in others}
+    return [use for use in uses if use.coefficient or (use.rank, use.call.labels) not in again]
 
 
 def _mass(use: Use) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -85,13 +86,16 @@ def solve(update: Update, params: dict[str, Copy], run: Recording, precision: Pr
     if not fit.is_determined(columns):
         numbers = counted(int(columns.any(1).sum()), "number")
         return f"a step's {counted(len(update.passes), 'backward')} are too many for this model's sketch of {numbers}"
-    if update.step > 1:
-        target = _less_leftover(update, copies, columns, target, run.world, found)
+    last = _last(update, copies) if update.step > 1 else torch.zeros_like(target)
+    share = _share_left_over(last.flatten(), columns, target.flatten(), run.world)
+    target = target - share * last
     coefficients, error, is_plain, has_twins = fit.fit(columns, target.flatten())
     noise = _noise(copies, update.step, precision)
     if why := _misfit(update, local * coefficients, target, noise, precision):
         found.faults += _factor_on_some(update, local, target, noise, run.world, precision)
+        found.faults += _leftover(update, _left_over_in(update, local, target + share * last, last, precision))
         return why
+    found.faults += _leftover(update, update.names if share else ())
     if error > 0.5:
         return f"a step's {counted(len(update.passes), 'backward')} are too many to tell apart in {precision.name}"
     if has_twins:
@@ -111,22 +115,36 @@ def may_hide_a_factor(update: Update, params: dict[str, Copy], run: Recording) -
     return clips.is_unknown(run, update.step) and clips.sits_on_limit(run, copies, update.step)
 
 
-def _less_leftover(
-    update: Update, copies: list[Copy], columns: torch.Tensor, target: torch.Tensor, world: int, found: Findings
-) -> torch.Tensor:
-    last = torch.stack([copy.at(update.step - 1).gradient[HEAD:] for copy in copies]).nan_to_num(0.0, 0.0, 0.0)
-    if not (share := fit.share_of(last.flatten(), columns, target.flatten())):
-        return target
+def _share_left_over(last: torch.Tensor, columns: torch.Tensor, target: torch.Tensor, world: int) -> float:
+    if not (last.any() and (share := fit.share_of(last, columns, target))):
+        return 0.0
     # What is left over is reduced and divided with the rest. Another share is a filter that someone has built.
-    largest = float(fit.fit(columns, (target - share * last).flatten()).coefficients.max())
-    if not any(math.isclose(share, usual, rel_tol=0.1) for usual in (1, largest, largest * world)):
-        return target
+    largest = float(fit.fit(columns, target - share * last).coefficients.max())
+    return share if any(math.isclose(share, usual, rel_tol=0.1) for usual in (1, largest, largest * world)) else 0.0
+
+
+def _left_over_in(
+    update: Update, local: torch.Tensor, target: torch.Tensor, last: torch.Tensor, precision: Precision
+) -> list[str]:
+    """By parameter, as when zero_grad() is called on a module that lacks some of the optimizer's."""
+    names = []
+    for name, own, whole, rest in zip(update.names, local, target, target - last, strict=True):
+        if own.any() and fit.is_determined(own) and fit.share_of(whole - rest, own, whole):
+            misfit = (rest - own @ fit.fit(own, rest).coefficients).norm()
+            names += [name] if misfit < precision.scale * rest.norm() else []
+    return names
+
+
+def _last(update: Update, copies: list[Copy]) -> torch.Tensor:
+    return torch.stack([copy.at(update.step - 1).gradient[HEAD:] for copy in copies]).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _leftover(update: Update, names: Sequence[str]) -> list[Finding]:
     words = (
-        f"Gradients left over from the last step: the gradient of {some(map(repr, update.names))} is this step's plus "
-        "the one before. Call zero_grad() after every step."
+        f"Gradients left over from the last step: the gradient of {some(map(repr, names))} is this step's plus the one "
+        "before. Call the optimizer's zero_grad() after every step."
     )
-    found.faults.append(Finding("leftover gradients", update.step, words))
-    return target - share * last
+    return [Finding("leftover gradients", update.step, words)] if names else []
 
 
 def _noise(copies: list[Copy], step: int, precision: Precision) -> torch.Tensor:

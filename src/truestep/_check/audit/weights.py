@@ -8,7 +8,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from truestep._check.audit.findings import Finding, Findings
-from truestep._check.audit.terms import UNSEEN, Share, Term, Use, spread, terms_of, uses_in, weightless, without_first
+from truestep._check.audit.terms import (
+    UNSEEN,
+    Share,
+    Term,
+    Use,
+    spread,
+    terms_of,
+    uses_in,
+    weightless,
+    without_first,
+    without_repeats,
+)
 from truestep._check.audit.updates import Update
 from truestep._check.wording import counted, decimal, some
 
@@ -36,6 +47,11 @@ class Weighed(NamedTuple):
 def weigh(updates: list[Update], found: Findings, *, is_alone: bool) -> list[Weighed]:
     """Finds microbatches that have no weight. `is_alone`: there is no other optimizer."""
     every = [uses_in(update, is_alone=is_alone) for update in updates]
+    for index, uses in enumerate(every.copy()):
+        others = [use for each in every if each is not uses for use in each]
+        if others and len(kept := without_repeats(uses, others)) < len(uses):
+            every[index] = kept
+            found.notes.append("Some backwards are thrown away and their targets run again, as for SAM or an attack.")
     dropped = [_dropped_at_start(uses) for uses in every]
     weighed = []
     for update, uses, count in zip(updates, every, dropped, strict=True):
@@ -74,8 +90,9 @@ def _lost(uses: list[Use]) -> str | None:
     return f"Targets with zero weight, in microbatch {some(places)}. {hint}"
 
 
-def judge_evenness(steps: list[Weighed], found: Findings) -> None:
-    after_backward = []
+def judge_evenness(steps: list[Weighed], world: int, found: Findings) -> None:
+    # These are faults only if most steps show them.
+    doubts: list[tuple[Finding, str]] = []
     for update, term in ((each.update, term) for each in steps for term in each.judged):
         shares = [share for share in term.shares if share.mass]
         if term.by_sequence:
@@ -87,22 +104,52 @@ def judge_evenness(steps: list[Weighed], found: Findings) -> None:
             continue
         weights = [*map(term.weight, shares)]
         span = f"from {decimal(min(weights))} to {decimal(max(weights))}"
-        if over := next((name for name, key in _MEANS_OVER.items() if _is_mean_of_means(shares, key, uneven)), None):
+        if over := _mean_of_means(shares, uneven):
             words = f"A mean of means: a target's weight goes as one over {over}, {span} times what it should be."
             found.faults.append(Finding("weighting", update.step, f"{words} {_REMEDY}", term.call))
         elif spread(share.mass / share.handed for share in shares) > max(5 * update.error, uneven / 2):
-            after_backward.append((update, term, span))
+            doubts.append((_uneven_after_backward(update, term, span), span))
+        elif equals := _factor_on_some(term, shares, world, update.error):
+            words = (
+                f"A factor on some microbatches: their weights go {span}, which {equals} explains. Look for a branch "
+                "or a rank that divides its loss in another way, or a running total that goes into every backward."
+            )
+            doubts.append((Finding("weighting", update.step, words, term.call), span))
         else:
             words = "weighs its microbatches unevenly, and not by their counts. That may be meant."
             found.notes.append(f"The loss at {_at(term)} {words}")
-    if 2 * len({update for update, *_ in after_backward}) > len(steps):
-        found.faults.append(_uneven_after_backward(*after_backward[0]))
+    if 2 * len({finding.step for finding, _ in doubts}) > len(steps):
+        found.faults.append(doubts[0][0])
     else:
-        found.notes += [f"In step {update.step} alone the weights go {span}." for update, _, span in after_backward]
+        found.notes += [f"In step {finding.step} alone the weights go {span}." for finding, span in doubts]
 
 
 def _at(term: Term) -> str:
     return term.call.line.partition(": ")[0]
+
+
+def _mean_of_means(shares: list[Share], uneven: float) -> str | None:
+    """Which count the weights go by."""
+    if over := next((name for name, key in _MEANS_OVER.items() if _is_mean_of_means(shares, key, uneven)), None):
+        return over
+    # Each call's mean may be weighed by its rows, or by the number of its rank's microbatches.
+    on_rank = collections.Counter(share.rank for share in shares)
+    by_rows = spread(share.mass / (share.rows or 1) for share in shares)
+    by_rank = spread(share.mass * on_rank[share.rank] for share in shares)
+    return next(iter(_MEANS_OVER)) if min(by_rows, by_rank) < uneven / 4 else None
+
+
+def _factor_on_some(term: Term, shares: list[Share], world: int, tolerance: float) -> str | None:
+    """What the others are off by, if some microbatches have their right share, by their counts or by their number."""
+    units = sum(share.units for share in shares)
+    sizes = {f"the accumulation ({term.backwards})": term.backwards, f"the world size ({world})": world}
+    for weights in ([each.mass / each.units * units for each in shares], [each.mass * len(shares) for each in shares]):
+        low, high = min(weights), max(weights)
+        if any(math.isclose(each, 1, rel_tol=tolerance) for each in (low, high)):
+            fitting = (name for name, size in sizes.items() if math.isclose(high / low, size, rel_tol=2 * tolerance))
+            if equals := " or ".join(name for name in fitting if sizes[name] > 1):
+                return equals
+    return None
 
 
 def _is_mean_of_means(shares: list[Share], key: Callable[[Share], object], uneven: float) -> bool:
@@ -137,27 +184,38 @@ def factor_of(step: Weighed) -> float:
 
 
 def is_right(step: Weighed) -> bool:
-    """Of several terms, one has the weight 1, or all together have."""
-    factors = [term.factor for term in step.terms]
-    return any(math.isclose(each, 1, rel_tol=step.update.error) for each in (*factors, sum(factors)))
+    """Of several terms, one has the weight 1, or all together have, or each has a coefficient in a sum that has."""
+    main = step.judged[0]
+    # Another term's coefficient may cancel a factor on them all by chance.
+    factors = [term.factor for term in step.terms if term.is_bare or not main.is_bare]
+    factors.append(sum(term.factor for term in step.terms))
+    if len(step.terms) > 1 and (main.call.reduction, main.call.scaled_by) == ("mean", "Mul"):
+        passes = zip(step.update.passes, step.update.coefficients, strict=True)
+        factors.append(sum(abs(c) * (p.backward.calls[0].joined or 0) for p, c in passes if p.backward.calls))
+    return any(math.isclose(each, 1, rel_tol=step.update.error) for each in factors)
 
 
 def judge_factor(steps: list[Weighed], world: int, found: Findings) -> None:
-    """A factor is a fault only if one thing explains it in every step."""
+    """A factor is a fault only if one thing explains it in every step, or in two that have it."""
     if not (wrong := [step for step in steps if not is_right(step)]):
         return
     readings: list[Callable[[Weighed], float]] = [
         factor_of,
         lambda step: max(term.factor for term in step.judged),
         lambda step: sum(term.factor for term in step.judged),
+        lambda step: next((term.factor for term in step.judged if term.is_bare), factor_of(step)),
     ]
-    first, longest = wrong[0], max(step.judged[0].backwards for step in steps)
+    longest = max(step.judged[0].backwards for step in steps)
     for read in readings:
-        reasons = [_reasons(step, read(step), world, longest) for step in steps]
-        # A half is a usual coefficient for one of several terms.
-        is_half = len(first.terms) > 1 and math.isclose(read(first), 0.5, rel_tol=first.update.error)
-        if not is_half and (common := [name for name in reasons[0] if all(name in each for each in reasons)]):
-            own = reasons[steps.index(first)]
+        reasons = {step.update: _reasons(step, read(step), world, longest) for step in steps}
+        for first in wrong:
+            own = reasons[first.update]
+            common = [name for name in own if all(name in each for each in reasons.values())]
+            common = common or [name for name in own if sum(name in reasons[step.update] for step in wrong) > 1]
+            # A half is a usual coefficient for one of several terms.
+            is_half = len(first.terms) > 1 and math.isclose(read(first), 0.5, rel_tol=first.update.error)
+            if not common or (is_half and not (first.judged[0].is_bare and read is factor_of)):
+                continue
             simplest = [own[name] for name in common if " and " not in name] or [own[common[0]]]
             words = (
                 f"One factor on every weight: {decimal(read(first))}, which is "
@@ -165,6 +223,8 @@ def judge_factor(steps: list[Weighed], world: int, found: Findings) -> None:
             )
             found.faults.append(Finding("factor", first.update.step, words, first.judged[0].call, read(first)))
             return
+    if found.has("weighting"):
+        return
     factors = some(f"{decimal(factor_of(step))} in step {step.update.step}" for step in wrong)
     found.notes.append(
         f"The loss at {_at(first.judged[0])} has a common factor of {factors}. That may be meant, as for a sum or a "
@@ -212,7 +272,10 @@ def _reasons(step: Weighed, factor: float, world: int, longest: int) -> dict[str
 def _is_a_sum(term: Term, factor: float, world: int, tolerance: float) -> bool:
     """Whether the loss adds up its calls, a row's elements or all targets, which may equal anything by chance."""
     sizes: list[float] = [term.calls_in_a_backward]
-    if term.call.reduction != "mean" or factor >= _LEAST_SCALE:
-        sizes += [*term.call.sizes, term.targets / (sum(share.rows for share in term.shares) or math.inf)]
-        sizes += [term.targets / count for count in (1, world, term.backwards, world * term.backwards)]
+    rows, parts = sum(share.rows for share in term.shares), (1, world, term.backwards, world * term.backwards)
+    if term.call.reduction != "mean":
+        sizes += [*term.call.sizes, term.targets / (rows or math.inf), *(term.targets / count for count in parts)]
+    elif factor >= _LEAST_SCALE:
+        # Not the count of tokens, which is as often a power of two as a loss scale is.
+        sizes += [*term.call.sizes, *(rows / count for count in parts)]
     return any(size > 1 and math.isclose(factor, size, rel_tol=tolerance) for size in sizes)

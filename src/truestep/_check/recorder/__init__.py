@@ -34,8 +34,9 @@ from .same_weights import SameWeights
 _SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha", "amsgrad", "maximize")
 # An optimizer that has not had its steps when another has had this many times its own is not waited for.
 _PATIENCE = 10
-# How long a finished rank waits to be stopped, so that the script does not go on to write its results.
-_PAUSE_SECONDS = 5
+# A finished rank waits to be stopped, or it could be killed in the middle of saving a checkpoint. It waits this long,
+# and as long again as it has run. Then it goes on, since another rank may need it to finish.
+_PAUSE_SECONDS = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +166,8 @@ class Recorder:
         if self.writer is None or any(id(tensor) not in self._parts for tensor, _ in held):
             self._find_parts([tensor for tensor, _ in held], optimizer)
         self._taken = []
+        if self._passes:
+            self._passes.is_paused = True
         settings = {id(group): _settings(optimizer, group) for group in optimizer.param_groups}
         for tensor, group in held:
             for part in self._parts[id(tensor)] if tensor.requires_grad or tensor.grad is not None else ():
@@ -263,7 +266,7 @@ class Recorder:
         busiest = max(self._counts.values(), default=self._applied)
         self.is_done = (complete and busiest >= self._steps) or busiest >= _PATIENCE * self._steps
         if self._passes:
-            self._passes.is_done = self.is_done
+            self._passes.is_paused = self.is_done
         self._told()
 
     def _write(self, taken: list[_Taken], seen: dict[str, Any], watched: int = 0) -> None:
@@ -318,8 +321,9 @@ def serve(folder: str, **orders: Any) -> None:
         draft.write_text(json.dumps(status))
         draft.replace(draft.with_suffix(".json"))
         if recorder.is_done:
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_PAUSE_SECONDS + time.monotonic() - start)
 
+    start = time.monotonic()
     recorder = Recorder(lambda: Path(folder, f"{os.getpid()}.zip"), Orders(**orders), tell)
     _for_good.enter_context(recorder.listening())
 

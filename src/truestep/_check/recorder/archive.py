@@ -81,11 +81,14 @@ def read(path: Path) -> RankFile:
                     f"1 to {VERSION}. Upgrade truestep."
                 )
             frames = [_frame(file, index) for index in range(len(file.infolist()) // 2)]
+            if not any(frame.get("seen") for frame, _ in frames):
+                raise ValueError("it holds no step")
             return RankFile(header, frames, min(int(frame["width"]) for frame, _ in frames))
     except CheckError:
         raise
     except (
         OSError,
+        AttributeError,
         EOFError,
         LookupError,
         TypeError,

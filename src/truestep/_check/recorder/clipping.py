@@ -37,8 +37,8 @@ _LIBRARIES, _CLIPS = ("torch", "deepspeed", "truestep"), ("clip_grad_norm_", "_c
 
 
 class Note(NamedTuple):
-    # "policy" is that of truestep's step, which knows of the loss scale.
-    by: Literal["hand", "library", "policy", "scaler"]
+    # "policy" is that of truestep's step, which knows of the loss scale. "limit" is the rest of a clip by hand.
+    by: Literal["hand", "limit", "library", "policy", "scaler"]
     factor: Any = 1.0
     power: int = 1
     # What the clip was told.
@@ -46,6 +46,8 @@ class Note(NamedTuple):
     norm: Any = None
     # For a clip that is no multiplication: the values before it.
     values: torch.Tensor | None = None
+    # Of the script.
+    line: object = None
 
 
 class Unclipped(NamedTuple):
@@ -96,7 +98,7 @@ class Clipping:
         `pending` is the factor that the optimizer is going to apply, and `engine` the clip of one that keeps its own
         copy of the gradients.
         """
-        notes = [self._notes_on(part.holder.grad, part.window) for part in parts]
+        notes = [_with_limits(self._notes_on(part.holder.grad, part.window)) for part in parts]
         if engine is not None:
             notes = [each if any(n.by == "policy" for n in each) else [self._latest or engine, *each] for each in notes]
         clips = [note for each in notes for note in each if _is_clip(note)]
@@ -225,7 +227,7 @@ def _note(caller: types.FrameType, factor: Any, power: int) -> Note | None:
     elif not isinstance(factor, int | float):
         return None
     if not is_library:
-        return Note("hand", factor, power)
+        return Note("hand", factor, power, line=(caller.f_code, caller.f_lineno))
     # A DTensor's norm may still be in pieces, and is the whole gradient's.
     norm = caller.f_locals.get("total_norm")
     return Note("library", factor, power, caller.f_locals.get("max_norm"), None if models.is_dtensor(norm) else norm)
@@ -248,6 +250,12 @@ def _is_clip(note: Note) -> bool:
     factor, wholes = abs(_factor(note)), (*range(1, 9), hooks.rank_and_world()[1])
     ratios = (whole * size for whole in wholes for size in (factor, 1 / factor))
     return not any(math.isclose(ratio, round(ratio), rel_tol=2e-7) for ratio in ratios)
+
+
+def _with_limits(notes: list[Note]) -> list[Note]:
+    """In `grad / norm * 0.5` the half is the limit, and no division by a count."""
+    lines = {note.line for note in notes if note.by == "hand" and note.power == -1 and _is_clip(note)}
+    return [note._replace(by="limit") if note.power == 1 and note.line in lines else note for note in notes]
 
 
 def _from_first_clip(notes: list[Note]) -> Iterator[Note]:

@@ -14,13 +14,14 @@ import linecache
 import math
 import operator
 import os
+import re
 import sys
 import sysconfig
 import traceback
 import types
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
@@ -35,6 +36,8 @@ _PER_ROW = {"cosine_embedding_loss": 4, "triplet_margin_loss": 7, "margin_rankin
 _REDUCTIONS = ("none", "mean", "sum")
 _NOTE = "truestep's audit"
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+# A key or a reduction, which are kept, or else a comment or a string, which may be a secret.
+_TEXT = re.compile(r"""(\w\[["']\w+["']\]|["'](?:none|sum|mean|batchmean)["'])|#.*|(["'])(?:\\.|(?!\2).)*\2?""")
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,8 +54,9 @@ class Call:
     sizes: list[int]
     # Equal on all ranks if each computes the loss of the gathered batch. None in 16 bits, where that happens by chance.
     value: float | None
-    # Of the targets. It is stored only under a key.
+    # Of the targets in any order, and in their own. Both are stored only under a key.
     checksum: float
+    labels: float
     # Of a loss that is not reduced: which elements are targets.
     counted: torch.Tensor | None = None
     # If each sequence is averaged first: how many there are.
@@ -61,19 +65,36 @@ class Call:
     forward: int = 0
     rows: int = 0
 
+    # In a sum of terms: what the backward handed that sum, and whether a "Mul" or a "Div" lies between the two.
+    joined: float | None = None
+    scaled_by: str = ""
+    # Of a loss that is not reduced: the mean that reduces it. Of that mean: what the backward handed it.
+    outer: Call | None = None
+    mass: float = 0.0
+
     def described(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("counted", "checksum")}
+        return {name: value for name, value in vars(self).items() if name not in ("counted", "checksum", "outer")}
 
     def handed(self, gradient: torch.Tensor) -> dict[str, Any]:
         """`mass` is the sum of its targets' weights in this backward."""
-        weights = models.local(gradient).abs().cpu().double()
+        every = models.local(gradient).abs().cpu().double()
         if self.reduction != "none":
-            return {"mass": float(weights) * (self.targets if self.reduction == "sum" else 1)}
+            return {"mass": float(every) * (self.targets if self.reduction == "sum" else 1)}
+        every = every if self.counted is None else every * self.counted.view(every.shape)
         # A mask that is applied to the losses shows only here.
-        weights = weights[(weights != 0) & (True if self.counted is None else self.counted.view(weights.shape))]
-        if not len(weights):
+        if not len(weights := every[every != 0]):
             return {"mass": 0.0, "targets": 0 if self.counted is None or gradient.any() else self.targets}
+        by_sequence = self.sequences and not every.numel() % self.sequences
+        if self.outer and not _is_even(every.reshape(self.sequences, -1).sum(1) if by_sequence else weights):
+            # The weights are part of the loss, as in a focal loss, and would hide any factor on their mean.
+            count = int(self.outer.targets)
+            return {"mass": self.outer.mass, "targets": count, "sequences": count if self.sequences else 0}
         return {"mass": float(weights.sum()), "targets": len(weights)}
+
+
+def _is_even(weights: torch.Tensor) -> bool:
+    """Within the rounding of 16 bits."""
+    return not bool(((weights != 0) & (weights < 0.98 * weights.max())).any())
 
 
 class Losses:
@@ -128,12 +149,14 @@ def _of_torch(name: str, at: int, _: object, result: torch.Tensor, *args: Any) -
         counted, sizes = target != (args[4] if len(args) > 4 else -100), _sizes(target)
         is_weighted = reduction == "mean" and len(args) > 2 and args[2] is not None
         targets = float(args[2][target[counted].long()].sum()) if is_weighted else int(counted.sum())
+    first = target.flatten()[:4096].cpu().double()
     return {
         "reduction": reduction,
         "by_hand": False,
         "targets": targets,
         "sizes": sizes,
-        "checksum": float(target.sum()),
+        "checksum": float(target.cpu().sum(dtype=torch.float64)),
+        "labels": float(first @ torch.arange(len(first), dtype=first.dtype, device="cpu").cos()),
         "counted": counted.cpu() if counted is not None and reduction == "none" else None,
     }
 
@@ -145,7 +168,8 @@ def _by_hand(name: str, caller: types.FrameType, result: Any, losses: Any, *_: A
     if losses.dim() == 1 and losses.grad_fn is not None and losses.grad_fn.name() == "StackBackward0":
         return None
     targets = losses.numel() if name == "mean" else int(models.local(losses).count_nonzero())
-    return {"reduction": name, "by_hand": True, "targets": targets, "sizes": _sizes(losses), "checksum": 0.0}
+    facts = {"reduction": name, "by_hand": True, "targets": targets, "sizes": _sizes(losses)}
+    return facts | {"checksum": 0.0, "labels": 0.0}
 
 
 def _package(frame: types.FrameType) -> str:
@@ -165,7 +189,9 @@ def _place(caller: types.FrameType) -> tuple[int, str, str]:
     site = zlib.crc32(
         repr([_expression(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in frames[:1] + own]).encode()
     )
-    line = f"{_where(own[0])}: {linecache.getline(own[0].f_code.co_filename, own[0].f_lineno).strip()[:200]}"
+    text = linecache.getline(own[0].f_code.co_filename, own[0].f_lineno)
+    text = _TEXT.sub(lambda found: found[1] or ('"..."' if found[2] else ""), text)
+    line = f"{_where(own[0])}: {text.strip()[:200]}"
     return site, line.removesuffix(": "), "" if own[0] is frames[0] else _where(frames[0])
 
 
@@ -200,28 +226,60 @@ def _is_fused(node: Any) -> bool:
     return not _shape(node) and all(_shape(*edge) for edge in node.next_functions if edge[0] is not None)
 
 
-def terms_behind(roots: Iterable[tuple[Any, int]]) -> tuple[list[Call], list[str]]:
-    """The calls that make up a loss, and the names of its fused parts. It marks those that go by sequence."""
-    calls, fused, met = [], [], set()
-    # With each node, the size of what has been divided on the way, and then the number of sequences.
-    waiting = [(node, 0, 0) for node, _ in roots]
+def join_behind(roots: list[tuple[Any, int]]) -> Any:
+    """The node that adds up the terms of a loss, if it has one."""
+    following = [node for node, _ in roots if node is not None]
+    while len(following) == 1 and not (_call_at(node := following[0]) or hooks.is_leaf(node) or _shape(node)):
+        following = [each for each, _ in node.next_functions if each is not None]
+        if len(following) > 1 and node.name().startswith(("Add", "Sub")):
+            return node
+    return None
+
+
+class _Path(NamedTuple):
+    """What lies between the loss and a node."""
+
+    # The size of what has been divided, and then the number of sequences.
+    divided: int = 0
+    sequences: int = 0
+    # None above the sum of the terms.
+    scaled_by: str | None = None
+    outer: Call | None = None
+
+    def past(self, node: Any, *, is_join: bool) -> _Path:
+        call, name, scaled_by = _call_at(node), node.name(), "" if is_join else self.scaled_by
+        size = math.prod(_shape(node)) * bool(_shape(node)) if name.startswith(("Div", "Mean", "Sum")) else 0
+        is_averaged = name.startswith("Mean") or (name.startswith("Sum") and self.divided)
+        return _Path(
+            self.divided or size * name.startswith("Div"),
+            self.sequences or size * bool(is_averaged),
+            name[:3] if scaled_by in ("", "Mul") and name.startswith(("Mul", "Div")) else scaled_by,
+            call if call and call.reduction == "mean" else self.outer,
+        )
+
+
+def terms_behind(roots: list[tuple[Any, int]], join: Any) -> tuple[list[Call], list[str]]:
+    """The calls that make up a loss, marked with what lies on the way to each, and the names of its fused parts."""
+    calls, fused, met, leaves = {}, [], set(), set()
+    waiting = [(node, _Path()) for node, _ in roots]
     while waiting:
-        node, divided, sequences = waiting.pop()
-        if node is None or (node, sequences) in met:
+        node, path = waiting.pop()
+        if node is None or (node, path.sequences) in met:
             continue
-        met.add((node, sequences))
-        call, name = _call_at(node), node.name()
+        met.add((node, path.sequences))
+        call = _call_at(node)
         if call and not (call.by_hand and any(map(_is_of_torch, hooks.nodes_behind(node.next_functions)))):
-            call.sequences = sequences if call.reduction == "none" else 0
-            calls.append(call)
+            call.sequences, call.outer = (path.sequences, path.outer) if call.reduction == "none" else (0, None)
+            call.joined, call.scaled_by, calls[call] = None, path.scaled_by or "", node
+        elif hooks.is_leaf(node):
+            leaves.add(node)
         elif _is_fused(node):
-            fused.append(name.removesuffix("Backward"))
+            fused.append(node.name().removesuffix("Backward"))
         else:
-            size = math.prod(_shape(node)) * bool(_shape(node)) if name.startswith(("Div", "Mean", "Sum")) else 0
-            is_averaged = size and (name.startswith("Mean") or (name.startswith("Sum") and divided))
-            state = divided or size * name.startswith("Div"), sequences or size * bool(is_averaged)
-            waiting += [(following, *state) for following, _ in node.next_functions]
-    return calls, fused
+            waiting += [(following, path.past(node, is_join=node is join)) for following, _ in node.next_functions]
+    # A penalty on single weights must not stand in for a loss that was not heard.
+    are_penalties = (call.by_hand and len(hooks.leaves(node.next_functions)) < 2 for call, node in calls.items())
+    return [] if len(leaves) > 1 and all(are_penalties) else [*calls], fused
 
 
 def _is_of_torch(node: Any) -> bool:

@@ -51,7 +51,8 @@ class Passes:
         self._depth = self._forward = self._rows = 0
         self._numbers = itertools.count()
         self._is_in_model, self._scale = False, 1.0
-        self.is_done = False
+        # After the last step, and while an optimizer runs its closure again for a search of its own.
+        self.is_paused = False
         self.forget()
 
     def forget(self) -> None:
@@ -67,7 +68,7 @@ class Passes:
 
     def _role(self) -> str:
         # An accelerator's backward runs in a thread of its own, whose stack does not show who called it.
-        return "trial" if self.is_done else self._attempts.role() if self._now is None else self._now.role
+        return "trial" if self.is_paused else self._attempts.role() if self._now is None else self._now.role
 
     def _scaled(self, scaler: Any) -> None:
         self._scale = float(scaler.get_scale())
@@ -94,13 +95,18 @@ class Passes:
 
     def _made(self, call: Call, node: Any) -> None:
         call.number, call.forward, call.rows = next(self._numbers), self._forward, self._rows
+        call.labels = call.labels or sum(self._inputs)
         # truestep's step calls no backward on some of its padding.
         self._calls += [call] if self._role() == "script" and not call.by_hand else []
         node.register_prehook(functools.partial(self._handed, call))
 
     def _handed(self, call: Call, gradients: tuple[torch.Tensor | None, ...]) -> None:
-        if self._now is not None and call in self._now.terms and gradients[0] is not None:
+        if self._now is None or gradients[0] is None:
+            return
+        if call in self._now.terms:
             self._now.calls.append(call.described() | call.handed(gradients[0]))
+        elif call.by_hand:
+            call.mass = call.handed(gradients[0])["mass"]
 
     def before_backward(self, roots: Any) -> None:
         self._depth += 1
@@ -108,7 +114,9 @@ class Passes:
             self._now = _Backward(self._role(), self._inputs)
         if (now := self._now).role == "trial":
             return
-        terms, fused = losses.terms_behind(roots)
+        terms, fused = losses.terms_behind(roots, join := losses.join_behind(roots))
+        if join is not None and join not in now.hooked:
+            now.hooked[join] = join.register_prehook(functools.partial(_joined, terms))
         now.terms.update(terms)
         now.fused += fused
         if len(self._backwards) >= _MOST_BACKWARDS:
@@ -140,18 +148,34 @@ class Passes:
     def take(self, names: Mapping[int, list[str]], key: str) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """The frame of all since the last call. `names` are of the parameters in each leaf, by its id."""
         described, sketches = [], []
+        # One for all backwards, as ranks may cut the same rows into other microbatches.
+        # Of the first term alone, as a later one's targets may come from the model, with this rank's dropout.
+        firsts = (min(each.terms, key=lambda call: call.number) for each in self._backwards if each.terms)
+        targets = sum(call.checksum for call in firsts)
+        inputs = identity.keyed(key, (sum(sum(each.inputs) for each in self._backwards), f"{targets:.9e}"))
         for each in self._backwards:
             known = [(names[id(leaf)], found) for leaf, found in each.sketches.items() if id(leaf) in names]
             sketches += [one for _, found in known for one in found]
-            facts = {"calls": each.calls, "fused": each.fused, "obstacle": each.obstacle, "scale": self._scale}
-            inputs = identity.keyed(key, (sum(each.inputs), sorted(call.checksum for call in each.terms)))
+            calls = [_keyed(key, call) for call in each.calls]
+            facts = {"calls": calls, "fused": each.fused, "obstacle": each.obstacle, "scale": self._scale}
             own = [name for inside, _ in known for name in inside]
             described.append(facts | {"names": own, "inputs": inputs if each.inputs else None})
         width = min((len(each) - sketch.HEAD for each in sketches), default=sketch.WIDEST)
-        calls = [call.described() for call in self._calls]
+        calls = [_keyed(key, call.described()) for call in self._calls]
         frame = {"backwards": described, "calls": calls, "width": width, "in_backward": self._now is not None}
         self.forget()
         return frame, [sketch.narrowed(each, width) for each in sketches]
+
+
+def _keyed(key: str, call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"labels": identity.keyed(key, call["labels"])}
+
+
+def _joined(terms: list[Call], gradients: tuple[torch.Tensor | None, ...]) -> None:
+    if (gradient := gradients[0]) is not None:
+        handed = float(models.local(gradient).abs())
+        for call in terms:
+            call.joined = handed
 
 
 def _arrived(now: _Backward, leaf: torch.Tensor, width: int, gradients: tuple[torch.Tensor | None, ...]) -> None:

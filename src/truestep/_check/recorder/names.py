@@ -35,7 +35,7 @@ DECLARED = {
     "deepspeed.runtime.zero.partition_parameters": {"Init._convert_to_deepspeed_param": "ds_tensor"},
     "lightning.fabric.wrappers": {"_FabricModule": ""},
     "lightning_fabric.wrappers": {"_FabricModule": ""},
-    "truestep._step.step": {"Step.__call__": "_train", "Step._train": "start_attempt", "Run.start_attempt": ""},
+    "truestep._step.step": {"Step._train": "", "Run.start_attempt": ""},
     "truestep._norm.clip": {"clip_grad_norm_": "max_norm _kernels scale_"},
 }
 

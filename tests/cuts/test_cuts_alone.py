@@ -1,7 +1,9 @@
 """Cuts that would change the step are not made, and others are, in one process."""
 
+import functools
 import logging
 import random
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch.nn.functional import cross_entropy, logsigmoid, normalize
 from torch.utils.data import default_collate
 
 from truestep import Cat, Mean, Step, Sum
+from truestep._step.switches import switches_of
 
 
 def contrast(first, second):
@@ -171,6 +174,13 @@ def test_a_forbidden_cut_is_dropped_where_the_batch_fits(caplog):
     assert len([line for line in caplog.messages if "will not be cut" in line]) == 1
 
 
+def test_rows_far_apart_are_not_parted_after_resuming():
+    first, resumed = (Beside(mlp(), far_apart, Memory(4)) for _ in range(2))
+    first.follow(marked_rows())
+    resumed.step.load_state_dict(first.step.state_dict())
+    assert resumed.follow(marked_rows()).microbatch == 8
+
+
 def test_a_fixed_size_and_check_cuts_accept_the_cut():
     for options in ({"microbatch": 4}, {"check_cuts": False}):
         run = Beside(mlp(nn.BatchNorm1d(16)), negatives, Memory(4), **options)
@@ -235,6 +245,48 @@ def test_another_function_and_another_mode_are_tried_anew():
     assert step(through(negatives), rows_of(8)).microbatch == 8
     model.train()
     assert step(through(squares), rows_of(8)).microbatch == 8
+
+
+SETTINGS = {"centred": False}
+
+
+@pytest.mark.parametrize("place", ["batch", "keyword", "global", "attribute"])
+def test_a_switch_that_changes_the_loss_is_tried_anew(place, monkeypatch):
+    """The coupling comes before the model, so the graph stays as it was."""
+    model, memory, config = mlp(), Memory(4), types.SimpleNamespace(share=0.0)
+    step = Step(model, torch.optim.SGD(model.parameters(), lr=0.01))
+
+    def loss_fn(batch, *, task):
+        memory.take(len(x := batch["x"]))
+        is_centred = "centred" in (batch["task"], task) or SETTINGS["centred"] or config.share
+        return squares(model, x - x.mean(0) if is_centred else x)
+
+    def size(switched):
+        monkeypatch.setitem(SETTINGS, "centred", switched == "global")
+        config.share = 0.5 * (switched == "attribute")
+        in_batch, task = ("centred" if switched == each else "plain" for each in ("batch", "keyword"))
+        return step(functools.partial(loss_fn, task=task), {"x": rows_of(8), "task": np.str_(in_batch)}).microbatch
+
+    assert [size(each) for each in (None, None, place, None)] == [4, 4, 8, 4]
+
+
+def test_a_name_for_each_batch_is_soon_no_switch():
+    words = {}
+    assert len({switches_of(squares, {"name": str(number), "step": number + 1}, words) for number in range(50)}) == 9
+
+
+@pytest.mark.parametrize(("calm_steps", "rows"), [(2, [4, 5, 6, 7, 8]), (3, [5, 6, 14]), (2, [5, 14])], ids=str)
+def test_a_term_that_only_later_microbatches_have_is_found(calm_steps, rows):
+    def loss(model, batch):
+        total = model(batch["x"]).square().sum()
+        if batch["rare"].any():
+            total = total + model(batch["x"][batch["rare"]]).mean(0).square().sum()
+        return Mean(total, len(batch["x"]))
+
+    run = Beside(mlp(), loss, Memory(4), lambda batch: len(batch["x"]))
+    for _ in range(calm_steps):
+        assert run.follow({"x": rows_of(16), "rare": torch.arange(16) < 0}).microbatch == 4
+    assert run.follow({"x": rows_of(16), "rare": torch.isin(torch.arange(16), torch.tensor(rows))}).microbatch == 16
 
 
 def test_trials_grow_rare_and_are_no_retries():
@@ -306,6 +358,11 @@ FORMS = {
     "zipped samples": (zipped(3), images_and_masks, lambda batch: len(batch[0])),
     "zipped samples of one channel": (zipped(1), images_and_masks, lambda batch: len(batch[0])),
     "a list of samples": ([{"ids": rows_of(1, seed=i)[0]} for i in range(4)], list_of_samples, len),
+    "samples with an optional field": (
+        [{"ids": rows_of(1, seed=i)[0], "note": None if i else "first"} for i in range(4)],
+        list_of_samples,
+        len,
+    ),
     "a pair of tensors": ((rows_of(4), rows_of(4, seed=2)), lambda m, b: squares(m, b[0] * b[1]), lambda b: len(b[0])),
     "an image's size": (
         {"x": rows_of(4), "size": (1, 2, 3, 4)},
@@ -566,7 +623,15 @@ def test_evaluate_tries_its_cuts():
 
     torch.testing.assert_close(evaluate(lambda x: Cat(model(x))), model(x))
     assert evaluate(lambda x: Cat([str(row) for row in x])) == [str(row) for row in x]
-    for metric in (lambda x: negatives(model, x), lambda x: Cat(model(x).softmax(0)), lambda x: Sum(x.std())):
+    assert len(evaluate(lambda x: Cat([torch.ones(len(x)) for _ in x]))) == 8  # Each is padded as its microbatch is.
+    for metric in (
+        lambda x: negatives(model, x),
+        lambda x: Sum(x.std()),
+        lambda x: Cat(model(x).softmax(0)),
+        lambda x: Cat(model(x).softmax(0).masked_fill(torch.arange(4) == 0, -torch.inf)),
+        lambda x: Cat(model(x).softmax(0).tolist()),
+        lambda x: Cat([{"scores": row} for row in model(x).softmax(0)]),
+    ):
         with pytest.raises(torch.OutOfMemoryError, match="'metric'"):
             evaluate(metric)
 

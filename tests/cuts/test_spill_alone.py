@@ -49,6 +49,14 @@ def test_under_checkpoints(reentrant):
     assert run.follow(rows_of(2)).spilled > 0
 
 
+def test_jagged_activations_spill():
+    def loss(model, x):
+        rows = torch.nested.nested_tensor_from_jagged(model[0](x[0]), torch.tensor([0, 2, 5]))
+        return Mean(model[2](rows.tanh()).sin().values().sum(), 5)
+
+    assert Beside(mlp(), loss, Memory(0)).follow(rows_of(5)[None]).spilled >= 5 * (16 + 4) * 4
+
+
 def test_compiled_code_spills_and_stays_compiled():
     graphs, runs = [], []
 
@@ -106,6 +114,12 @@ def test_ever_shorter_rows_waste_few_attempts():
     assert step(loss_fn, {"rows": [rows_of(length) for length in range(26, 10, -1)]}).retries == 4 + 4
 
 
+def test_a_batch_that_failed_unspilled_is_spilled_though_a_smaller_one_is_remembered():
+    run = Beside(mlp(), lambda model, x: squares(model, x - 0.5 * x.mean(0)), Memory(0))
+    assert run.follow(rows_of(1)).spilled > 0
+    assert run.follow(rows_of(4)).microbatch == 4
+
+
 def test_the_option():
     assert Beside(mlp(), squares, Memory(1), microbatch=2, spill=True).follow(rows_of(4)).spilled > 0
     Beside(mlp(), squares, Memory(1), microbatch=2).refuses(rows_of(4), "CUDA out of memory")
@@ -129,6 +143,21 @@ def test_under_the_users_own_hooks_only_spilling_is_left_out():
         with pytest.raises(torch.OutOfMemoryError, match="the hooks for that are in other use"):
             step(loss_fn, rows_of(8))
     assert packed
+
+
+def test_hooks_in_a_microbatchs_context_are_not_displaced():
+    def loss_fn(x):
+        if failures:
+            raise failures.pop()
+        return squares(model, x)
+
+    def rounding(_):
+        return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().bfloat16(), lambda t: t.float())
+
+    model, failures = mlp(), [torch.OutOfMemoryError()]
+    step = Step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    with pytest.raises(torch.OutOfMemoryError, match="the hooks for that are in other use"):
+        step(loss_fn, rows_of(1), context=rounding)
 
 
 def test_code_that_allows_no_hooks_is_still_cut():

@@ -107,7 +107,8 @@ class Cutter:
         first = next(each for each in range(size // 2, 0, -1) if math.gcd(each, size) == 1)
         if self._split is not None:
             return Pair(*self._split_twice(size, first if unit == 1 else unit))
-        starts = [*range(0, rows - size, size), rows - size]
+        # Groups are a guess that followed a difference, so pieces overlap until each two neighbours have met.
+        starts = [*range(0, rows - size, size if unit == 1 else size - unit), rows - size]
         starts = starts if turn is None else [starts[turn % len(starts)]]
         ends = (0, first, size) if unit == 1 else range(0, size + 1, unit)
         parts = [self._take(at + start, at + stop) for at in starts for start, stop in itertools.pairwise(ends)]

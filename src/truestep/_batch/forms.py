@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -50,10 +50,17 @@ def readings(batch: Any, *, tried: bool = True) -> list[Reading]:
 def _alike_items(node: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The plain tuples, and an outermost list, whose items are all of one form. Outer ones come first."""
     is_sequence = type(node) is tuple or (isinstance(node, list) and path == "batch")
-    if is_sequence and len({_kinds(item) for item in node if item is not None}) == 1:
+    if is_sequence and _are_alike([item for item in node if item is not None]):
         yield path, node
     for child_path, child in tree.children(node, path).items():
         yield from _alike_items(child, child_path)
+
+
+def _are_alike(items: list[Any]) -> bool:
+    """Samples may have optional fields."""
+    if items and all(isinstance(item, Mapping) for item in items):
+        return any(all(key in item for item in items) for key in items[0])
+    return len(set(map(_kinds, items))) == 1
 
 
 def _outermost(paths: list[str]) -> Iterator[str]:
@@ -103,11 +110,13 @@ def _largest_row(field: Any) -> int:
 
 def fields_passed_whole(batch: Any, reading: Reading) -> dict[str, Any]:
     """The numbers that every microbatch gets."""
-    return {
-        path: leaf
-        for path, leaf in tree.leaves(batch, reading).items()
-        if (isinstance(leaf, Number) and not isinstance(leaf, bool)) or getattr(leaf, "ndim", None) == 0
-    }
+    return {path: leaf for path, leaf in tree.leaves(batch, reading).items() if _is_number(leaf)}
+
+
+def _is_number(leaf: Any) -> bool:
+    if getattr(leaf, "ndim", None) == 0:  # NumPy's may hold a string, a date or any object.
+        return getattr(getattr(leaf, "dtype", None), "kind", "f") in "iuf"
+    return isinstance(leaf, Number) and not isinstance(leaf, bool)
 
 
 def spent_graph(batch: Any) -> str | None:

@@ -11,7 +11,7 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -25,6 +25,7 @@ from truestep._torch.dynamo import eager
 # Storages that others still hold are looked at again and again, but on average no more than this many for each save.
 _LOOKS = 64
 _AUTOGRAD: Any = torch._C._autograd
+NO_HOOKS = "Saved tensors were not spilled, as the hooks for that are in other use or switched off."
 
 
 def is_possible() -> bool:
@@ -60,6 +61,8 @@ class Spill:
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         """Around a forward."""
+        if is_under_other_hooks():  # A microbatch's context has set them.
+            raise CannotSpill(NO_HOOKS)
         try:
             with saved_tensors_hooks(self._pack, _unpack):
                 yield
@@ -77,7 +80,7 @@ class Spill:
             self._move_what_is_free()
         saved = _Saved(tensor)
         if _may_move(tensor, saved.tensor):
-            memory = dtensor.local(saved.tensor).untyped_storage()
+            memory = _values_of(saved.tensor).untyped_storage()
             saved.storage = self._waiting.setdefault(memory._cdata, _Storage(memory))
             saved.storage.users.add(saved)
         return saved
@@ -135,9 +138,9 @@ class _Saved:
         self._view: tuple[int, torch.Size, tuple[int, ...]] | None = None
 
     def let_go(self) -> None:
-        values = dtensor.local(self.tensor)
+        values = _values_of(self.tensor)
         self._view, self._dtype = (int(values.storage_offset()), values.shape, values.stride()), values.dtype
-        self._spec = self.tensor._spec if isinstance(self.tensor, DTensor) else None
+        self._wrap = _wrapper_of(self.tensor)
         self._last_version = self.tensor._version
         del self.tensor
 
@@ -146,8 +149,7 @@ class _Saved:
             tensor, version = self.tensor, self.tensor._version
         else:
             memory, version = self.storage.fetch(), self._last_version
-            tensor = torch.empty(0, dtype=self._dtype, device=memory.device).set_(memory, *self._view)
-            tensor = tensor if self._spec is None else DTensor(tensor, self._spec, requires_grad=False)
+            tensor = self._wrap(torch.empty(0, dtype=self._dtype, device=memory.device).set_(memory, *self._view))
         if version != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
@@ -162,6 +164,21 @@ def _unpack(saved: _Saved) -> torch.Tensor:
     return saved.unpack()
 
 
+def _values_of(tensor: Any) -> torch.Tensor:
+    return cast(torch.Tensor, tensor._values) if tensor.layout == torch.jagged else dtensor.local(tensor)
+
+
+def _wrapper_of(tensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Makes a tensor like this one from a copy of its values, and does not hold those."""
+    if isinstance(tensor, DTensor):
+        return functools.partial(DTensor, spec=tensor._spec, requires_grad=False)
+    if tensor.layout != torch.jagged:
+        return lambda values: values
+    (names, notes), unflatten = tensor.__tensor_flatten__(), type(tensor).__tensor_unflatten__
+    others, shape = {name: getattr(tensor, name) for name in names if name != "_values"}, tensor.shape
+    return lambda values: unflatten(others | {"_values": values}, notes, shape, None)
+
+
 def _is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
@@ -169,10 +186,10 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 def _may_move(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
     if alias is tensor or not tensor.ndim or _is_cast_of_weight(tensor):
         return False
-    values = dtensor.local(alias)
+    values = _values_of(alias)
     is_plain = type(values) is torch.Tensor and dtensor.has_memory(values) and not values.is_quantized
     is_marked = values.is_conj() or values.is_neg() or values.is_meta or values._is_zerotensor()
-    return is_plain and not is_marked and values.numel() > 0 and values is not dtensor.local(tensor)
+    return is_plain and not is_marked and values.numel() > 0 and values is not _values_of(tensor)
 
 
 def _is_cast_of_weight(tensor: torch.Tensor) -> bool:

@@ -9,16 +9,18 @@ import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from truestep._batch import forms, tree
+from truestep._batch import forms
 from truestep._batch.cutter import Cutter, ceil_div, largest_of
 from truestep._batch.sequences import Sequences
 from truestep._batch.sizer import Ladder, Sizes, class_of
 from truestep._batch.tree import AS_STRUCTURE, Reading
 from truestep._recovery.guard import Failure
-from truestep._step.observed import choices_of, code_of
+from truestep._step.observed import code_of
 from truestep._step.passes import Place
 from truestep._step.plan import StepPlan
+from truestep._step.switches import switches_of
 from truestep._step.verdicts import Finding, Outcome, Verdict
+from truestep._torch.graph import Edges
 
 # The number of microbatches depends on these. Each rank first takes its own for everybody's, as they often are.
 _LIMITS = ("rows", "row_class", "limited", "forbidden", "unit")
@@ -31,6 +33,8 @@ class Cut:
     keys: tuple[str, ...] = (*_LIMITS, *SHARED_KEYS)
     # What a size counts.
     noun = "row"
+    # Of how many microbatches the graph is searched for new terms.
+    graphs_read = math.inf
     cutter: Cutter
 
     def __init__(self, fn: Callable[..., object], batch: Any, plan: StepPlan, sizes: Sizes, training: bool) -> None:
@@ -57,7 +61,8 @@ class Cut:
 
     def _work(self) -> object:
         modes = hash(tuple(layer.training for layer in self._plan.layers()))
-        return code_of(self._fn), choices_of(self._fn), self._training, modes
+        switches = switches_of(self._fn, self.batch, self._plan.observed.words)
+        return code_of(self._fn), switches, self._training, modes
 
     def cutter_for(self, reading: int, unit: int = 1) -> Cutter:
         chosen = self.readings[min(reading, len(self.readings) - 1)]
@@ -192,23 +197,23 @@ class Cut:
         if self._sizes_before is not None:
             vars(self._sizes).update(vars(self._sizes_before))
 
-    def is_news(self, params: Collection[int], edges: set[tuple[str, str]], counts: list[Any]) -> bool:
-        """Whether an attempt on this rank has shown something that no trial has judged."""
+    def is_news(self, params: Collection[int], edges: list[Edges], counts: list[Any]) -> bool:
+        """Whether an attempt on this rank has shown something that no trial has judged. `edges`: of each microbatch."""
         if not self._options.check_cuts or self._pieces_here() < 2 or self.was_tried_in_full:
             return False
         if not self.is_ours:
             fields = forms.fields_passed_whole(self.batch, self.cutter.reading) if not self._options.split else {}
             return bool(fields) and not self.was_read and len(counts) > 1 and repeated(fields, counts) is not None
         verdict = self.verdict
-        has_new_edges = bool(verdict.edges) and not self.was_tried and not edges <= verdict.edges
+        has_new_edges = not all(each <= (verdict.edges or edges[0]) for each in edges)
         return (self.cutter.rows or 0) > verdict.unit and (has_new_edges or not verdict.params.issuperset(params))
 
-    def note_reached(self, params: Collection[int], edges: set[tuple[str, str]]) -> None:
+    def note_reached(self, params: Collection[int], edges: list[Edges]) -> None:
         """Of the attempt that stands."""
         if self.is_ours:
             self.verdict.cuts += 1
             self.verdict.params.update(params)
-            self.verdict.edges |= edges
+            self.verdict.edges.update(*edges)
 
     def fitted(self, *, memory_tight: bool) -> int:
         """Returns the next size if that has changed, and otherwise 0."""
@@ -222,7 +227,4 @@ class Cut:
 def repeated(fields: Mapping[str, Any], counts: list[Any]) -> str | None:
     """The path of a field that every microbatch gave as its count."""
     given = {float(count) for count in counts}
-    numbers = {
-        path: field for path, field in fields.items() if not (tree.is_array(field) and field.dtype.kind in "OSU")
-    }
-    return next((path for path, field in numbers.items() if given == {complex(field)} != {0}), None)
+    return next((path for path, field in fields.items() if given == {complex(field)} != {0}), None)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from truestep._batch import forms
-from truestep._batch.cutter import Pair, ceil_div
+from truestep._batch.cutter import Cutter, Pair, ceil_div
 from truestep._recovery.guard import Guard
 from truestep._step import sequence_check
 from truestep._step.run import Run
@@ -36,8 +36,8 @@ def try_cut(fn: Callable[..., object], run: Run, guard: Guard) -> None:
         cut.verdict.is_read |= finding.outcome not in (Outcome.RAISES, Outcome.REPEATS_COUNT)
         cut.verdict.saw_one_row |= cut.has_one_row
         if cut.is_ours or has_failed:
-            if finding.outcome.allows and is_first and run.training and has_failed:
-                finding = _of_whole_batch(trial, run) or finding
+            if finding.outcome.allows and (is_first or in_full):
+                finding = _of_whole_batch(trial, run, cut.cutter) or finding
             elif finding.outcome > Outcome.UNTRIED:
                 finding = _in_groups(trial, run, turn) or finding
             cut.was_tried_in_full |= turn is None or not trial.had_gradients
@@ -88,15 +88,15 @@ def _best_reading(trial: Trial, run: Run, turn: int | None, *, thorough: bool) -
     return best
 
 
-def _of_whole_batch(trial: Trial, run: Run) -> Finding | None:
+def _of_whole_batch(trial: Trial, run: Run, cutter: Cutter) -> Finding | None:
     """Rows that are coupled may lie in different pieces, which shows in the value."""
-    cut, allowed = run.cut, run.plan.allowed
+    if not run.training:
+        return None  # Without gradients is how it has failed.
+    allowed = run.plan.allowed
 
     def pair() -> Pair:
-        parts = (
-            cut.cutter.cut(max(count := cut.cutter.needs(max(cut.size, 1)), allowed(count))) if cut.cutter.rows else []
-        )
-        return Pair(cut.cutter.uncut(allowed(1)), parts)
+        parts = cutter.cut(max(count := cutter.needs(max(run.cut.size, 1)), allowed(count))) if cutter.rows else []
+        return Pair(cutter.uncut(allowed(1)), parts)
 
     finding = trial.of_values(pair)
     return finding if finding.outcome.forbids_for_good else None
@@ -112,7 +112,7 @@ def _in_groups(trial: Trial, run: Run, turn: int | None) -> Finding | None:
         if all(
             trial.of(cutter, cut.size, turn=each, quick=True, thorough=True).outcome == Outcome.SAME
             for each in (turn or 0, None)
-        ):
+        ) and not _of_whole_batch(trial, run, cutter):
             cut.verdict.unit = unit
             return Finding(Outcome.SAME)
     return None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from truestep._batch import tree
 from truestep._comm.c10d import CPU
 from truestep._layout.copies import fingerprint
 from truestep._recovery.noise import FP32, Noise
@@ -46,6 +47,11 @@ class Mark(NamedTuple):
     # What a difference is measured against, and what is allowed whatever the tolerance.
     size: float
     slack: float = 0.0
+    # Of the rows in a list, which may be padded as their microbatch happens to be. Only equal ones are compared.
+    shapes: tuple[object, ...] = ()
+
+
+_NOTHING = Mark([], 0.0)
 
 
 class Difference(NamedTuple):
@@ -147,11 +153,25 @@ def _of_metrics(results: LocalResults) -> Iterator[tuple[tuple[Kind, str], Mark]
     for name, pieces in results.joined.items():
         rows = sum(map(len, pieces))
         yield (Kind.COUNT, f"the number of rows of '{name}'"), Mark([rows], 0)
-        # Rows in a list may be padded as their microbatch happens to be.
-        plain = [torch.tensor(piece, device=CPU) if _are_numbers(piece) else piece for piece in pieces]
-        if all(isinstance(piece, torch.Tensor) and piece.layout == torch.strided for piece in plain):
-            sketch = _sketch(torch.cat([piece.cpu().flatten() for piece in plain]))
-            yield (Kind.ROWS, f"the metric '{name}'"), Mark(sketch.tolist(), 2 * float(sketch.norm()))
+        if tensors := list(_tensors_in(pieces)):
+            flat = torch.cat([tensor.cpu().flatten() for tensor in tensors])
+            sketch = _sketch(flat.masked_fill(flat.isinf(), 0))  # Masked scores would hide the others.
+            shapes = [tuple(each.shape) for piece in pieces if _are_items(piece) for each in _tensors_in(piece)]
+            yield (Kind.ROWS, f"the metric '{name}'"), Mark(sketch.tolist(), 2 * float(sketch.norm()), 0, (*shapes,))
+
+
+def _tensors_in(node: Any) -> Iterator[torch.Tensor]:
+    if isinstance(node, torch.Tensor):
+        yield from [node] if node.layout == torch.strided and not node.is_nested else []
+    elif _are_numbers(node):
+        yield torch.tensor(node, device=CPU)
+    else:
+        for child in node if isinstance(node, list) else tree.children(node, "").values():
+            yield from _tensors_in(child)
+
+
+def _are_items(piece: object) -> bool:
+    return isinstance(piece, list) and not _are_numbers(piece)
 
 
 def _are_numbers(items: object) -> bool:
@@ -186,11 +206,15 @@ def differences(
     """Each side has one pass, and then those that were disturbed, which show its noise."""
     tolerance, found = max(rounding, _LEAST_TOLERANCE), {}
     for key in {key for evidence in (*firsts, *seconds) for key in evidence.marks}:
+        kind, name = key
         like = next(evidence.marks[key] for evidence in (*firsts, *seconds) if key in evidence.marks)
+        if kind == Kind.ROWS and any(
+            each.marks.get(key, _NOTHING).shapes != like.shapes for each in (*firsts, *seconds)
+        ):
+            continue
         unchanged = Mark([0.0] * len(like.values), 0.0)
         one, other = ([each.marks.get(key, unchanged) for each in side] for side in (firsts, seconds))
         one, other = ([mark for mark in side if math.isfinite(sum(mark.values))] for side in (one, other))
-        kind, name = key
         if not one or not other:
             if (one or other) and not (may_overflow and kind == Kind.GRADIENT):
                 found[key] = Difference(kind, -math.inf, f"{name} is finite in only one of the two")

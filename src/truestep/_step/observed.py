@@ -43,6 +43,8 @@ class Observed:
     # What trials have shown of cutting, for each kind of work, and what had to be spilled, for each function.
     verdicts: dict[object, Verdict] = field(default_factory=dict)
     too_large: dict[object, TooLarge] = field(default_factory=dict)
+    # The values that each switch has had, of those that are words.
+    words: dict[object, set[object]] = field(default_factory=dict)
     # The functions of objectives whose first pass needs gradients on, and those that two passes cannot run alike.
     need_graphs: set[object] = field(default_factory=set)
     not_replayed: set[object] = field(default_factory=set)
@@ -97,25 +99,6 @@ def code_of(function: Any) -> object:
     """The same for all closures, bound methods, partials and decorations of one function."""
     function = _unwrapped(function)
     return function.__code__ if isinstance(function, types.FunctionType) else type(function)
-
-
-def choices_of(function: Any) -> frozenset[object]:
-    """The functions and switches that are bound to it, by which one piece of code may compute several losses."""
-    bound: list[tuple[object, object]] = []
-    while function is not None:
-        if isinstance(function, functools.partial):
-            bound += [*enumerate(function.args), *function.keywords.items()]
-        elif isinstance(function, types.FunctionType):
-            bound += enumerate(function.__defaults__ or ())
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # It has not been assigned yet.
-                    bound.append((name, cell.cell_contents))
-        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
-    return frozenset(
-        (name, value if isinstance(value, bool) else code_of(value))
-        for name, value in bound
-        if isinstance(value, bool) or callable(value)
-    )
 
 
 def _unwrapped(function: Any) -> Any:

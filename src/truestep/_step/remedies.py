@@ -16,7 +16,7 @@ from truestep._recovery.guard import Failure
 from truestep._step.cut import Cut
 from truestep._step.passes import IN_THE_OBJECTIVE, Place
 from truestep._step.plan import StepPlan
-from truestep._step.spilling import Mark, Spilling, marks_of
+from truestep._step.spilling import Mark, Spilling
 from truestep._step.verdicts import Finding, Outcome
 
 logger = logging.getLogger("truestep")
@@ -64,7 +64,7 @@ class Remedies:
         # A schedule holds several microbatches at once.
         held = slice(None) if self._plan.pipeline is not None else slice(place.index, place.index + 1)
         with self._control.raise_on_all(_TOPIC):
-            suspects = marks_of([*itertools.chain(*microbatches())][held], cut.cutter.reading)
+            suspects = self._spilling.not_spilled([*itertools.chain(*microbatches())], cut.cutter.reading, held)
         if cut.is_auto and not cut.is_ours:
             self.failed_whole = failure, suspects
         if cut.can_shrink:

@@ -36,7 +36,7 @@ from truestep._step.spilling import Spilling
 from truestep._step.state import State
 from truestep._step.totals import Flags, Totals
 from truestep._torch import dtensor
-from truestep._torch.graph import kinds_of_edges
+from truestep._torch.graph import Edges, kinds_of_edges
 
 _KEYS = ("first_stage_shapes", "other_stages_shapes")
 # Costly checks are made at steps 1, 2, 4, 8 and so on, and then at this interval.
@@ -89,10 +89,10 @@ class Run:
         self._random: RandomState | None = None
         self._allocator_retries = 0
         self._borrowed: Any = None
-        # Of the latest attempt: how far it has got, the parameters that it has reached, and its first loss's graph.
+        # Of the latest attempt: how far it has got, the parameters that it has reached, and its losses' graphs.
         self.place = Place()
         self._reached: Sequence[int] = ()
-        self._edges: set[tuple[str, str]] = set()
+        self._edges: list[Edges] = []
         # The global count, once an attempt has shown that the guess at it was far off.
         self._known_count: float | None = None
 
@@ -141,7 +141,7 @@ class Run:
 
     def start_attempt(self, call_log: CallLog, take: Take | None = None) -> tuple[list[Any], Passes]:
         """Cut the batch. The first time, also copy what a retry must put back, which can run out of memory."""
-        plan, observed, self.place, self._edges = self.plan, self.plan.observed, Place(), set()
+        plan, observed, self.place, self._edges = self.plan, self.plan.observed, Place(), []
         self._allocator_retries = memory.allocator_retries(self._layout._copies.device)
         self._random = self._random or self.random_state()
         if not self._snapshots:
@@ -225,8 +225,9 @@ class Run:
 
     def _note_edges(self, loss: torch.Tensor | None, real: bool) -> None:
         # Under watch, some operators take another path.
-        if self.cut.is_ours and real and not self._edges and self._watch != Watch.OPERATORS:
-            self._edges = kinds_of_edges(loss)
+        is_wanted = self.cut.is_ours and real and len(self._edges) < self.cut.graphs_read
+        if is_wanted and loss is not None and self._watch != Watch.OPERATORS:
+            self._edges.append(kinds_of_edges(loss))
 
     def take(
         self, results: LocalResults, result: object, real: bool, weight: float = 1.0

@@ -17,6 +17,7 @@ from truestep._step.cut import SHARED_KEYS, Cut
 from truestep._step.passes import Place
 from truestep._step.plan import StepPlan
 from truestep._step.verdicts import Finding, Verdict
+from truestep._torch.graph import Edges
 
 # The plan depends on these, as on a `Cut`'s limits.
 _LIMITS = ("keeps_shape", "forbidden")
@@ -28,6 +29,7 @@ class SequenceCut(Cut):
 
     keys = (*_LIMITS, *SHARED_KEYS, "rows", "ours", "sorts")
     noun = "token"
+    graphs_read = 1  # Every healthy step is cut.
     cutter: SequenceCutter
 
     def __init__(self, fn: Callable[..., object], batch: Any, plan: StepPlan, sizes: Sizes, training: bool) -> None:
@@ -161,12 +163,13 @@ class SequenceCut(Cut):
     def smallest_size(self) -> str:
         return "at one sequence per microbatch"
 
-    def is_news(self, params: Collection[int], edges: set[tuple[str, str]], counts: list[Any]) -> bool:
+    def is_news(self, params: Collection[int], edges: list[Edges], counts: list[Any]) -> bool:
         verdict = self.verdict
         if not self._options.check_cuts or not self.is_ours or self.was_tried_in_full or not self.cutter.changes():
             return False
         self.has_new_params = not verdict.params.issuperset(params)
-        return self.has_new_params or (bool(verdict.edges) and not self.was_tried and not edges <= verdict.edges)
+        has_new_edges = bool(verdict.edges) and not self.was_tried and not set().union(*edges) <= verdict.edges
+        return self.has_new_params or has_new_edges
 
     def fitted(self, *, memory_tight: bool) -> int:
         budget = self._sizes.tokens

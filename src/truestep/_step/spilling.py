@@ -18,7 +18,7 @@ _ROUNDS = 3
 Mark = tuple[int, int]
 
 
-def marks_of(microbatches: Sequence[Any], reading: Reading) -> list[Mark]:
+def _marks_of(microbatches: Sequence[Any], reading: Reading) -> list[Mark]:
     return [(forms.row_size(each, reading), forms.size(each)) for each in microbatches]
 
 
@@ -30,13 +30,14 @@ class Spilling:
         # Why this rank cannot spill.
         self.obstacle = None if allowed else ""
         self.rounds = 0
+        self._has_failed = False
         self._chosen: list[bool] = []
         self.moved = 0
 
     @property
     def is_possible(self) -> bool:
         if self.obstacle is None and not spill.is_possible():
-            self.obstacle = "Saved tensors were not spilled, as the hooks for that are in other use or switched off."
+            self.obstacle = spill.NO_HOOKS
         return self.obstacle is None
 
     @property
@@ -47,7 +48,7 @@ class Spilling:
         """Before an attempt. Cutting is faster, so nothing spills while that is left."""
         self._chosen, self.moved = [], 0
         if is_finest and (self._too_large.failed or self.rounds) and self.is_possible:
-            marks = marks_of(microbatches, reading)
+            marks = _marks_of(microbatches, reading)
             self._chosen = [self.rounds > _ROUNDS or self._too_large.covers(*mark) for mark in marks]
 
     @contextlib.contextmanager
@@ -61,21 +62,26 @@ class Spilling:
             yield
         self.moved += saved.moved
 
+    def not_spilled(self, microbatches: Sequence[Any], reading: Reading, among: slice) -> list[Mark]:
+        """Of the latest attempt."""
+        spilled = {index for index, is_chosen in enumerate(self._chosen) if is_chosen}
+        return _marks_of([each for index, each in [*enumerate(microbatches)][among] if index not in spilled], reading)
+
     def add(self, failure: Failure, suspects: list[Mark]) -> bool:
         """After a failure that no cut can mend. Returns whether this rank has something left to try.
 
-        `suspects` are the microbatches in which it may have failed.
+        `suspects` are the microbatches in which it may have failed, but for those that spilled.
         """
         self.rounds += 1
         if failure.error is None:
             return True
         if isinstance(failure.error, CannotSpill):
             self.obstacle = str(failure.error)
-            return self.rounds == 1  # It spilled by what was remembered, and may fit as it is.
-        fresh = [mark for mark in suspects if not self._too_large.covers(*mark)]
-        if not self.is_possible or not fresh or self.rounds > _ROUNDS + 1:
+            return not self._has_failed  # It spilled as a precaution, and may fit as it is.
+        self._has_failed = True
+        if not self.is_possible or not suspects or self.rounds > _ROUNDS + 1:
             return False
-        self._too_large.failed += fresh
+        self._too_large.failed += [mark for mark in suspects if not self._too_large.covers(*mark)]
         return True
 
     def succeeded(self) -> None:

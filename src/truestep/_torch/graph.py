@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+Edges: TypeAlias = set[tuple[str, str]]
 
 
 def nodes_behind(output: object) -> set[Any]:
@@ -19,7 +21,7 @@ def nodes_behind(output: object) -> set[Any]:
     return seen - {None}
 
 
-def kinds_of_edges(output: object) -> set[tuple[str, str]]:
+def kinds_of_edges(output: object) -> Edges:
     """Which operators feed which in that graph. A new term in a loss seldom leaves that as it was."""
     edges = ((node, child) for node in nodes_behind(output) for child, _ in node.next_functions)
     return {(type(node).__name__, type(child).__name__) for node, child in edges}

@@ -1,8 +1,12 @@
 """Sending a rank a real signal at a chosen line of a call."""
 
 import contextlib
+import os
 import signal
 import sys
+import threading
+import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,6 +14,7 @@ import torch.distributed as dist
 from harness.model import Net, make_batch
 from harness.oracle import Oracle, sgd
 from truestep import Step, StepError
+from truestep._recovery import absence, lookout, signals
 
 
 class Preempted(Exception):
@@ -34,6 +39,29 @@ def handlers(**by_name):
     finally:
         for name, handler in before.items():
             signal.signal(getattr(signal, name), handler)
+
+
+@contextlib.contextmanager
+def impatient():
+    with (
+        mock.patch.object(signals, "PATIENCE", 0.05),
+        mock.patch.object(absence, "_STALLED", 0.05),
+        mock.patch.object(signals, "SKEW", 0.01),
+        mock.patch.object(lookout, "_TICK", 0.05),
+    ):
+        yield
+
+
+def while_it_waits(number, control):
+    """Signal this rank once it has come to its next exchange."""
+    before = control.attendant._opening
+
+    def send():
+        while control.attendant._opening is before:
+            time.sleep(0.005)
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=send, daemon=True).start()
 
 
 class AtLine:

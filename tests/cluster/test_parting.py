@@ -10,12 +10,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
 
 from harness.device import DEVICE
+from harness.faults import out_of_memory
 from harness.layouts import mesh_of
 from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
-from truestep import Mean, Pipeline, Step, StepError
+from truestep import Cat, Mean, Pipeline, Step, StepError
 from truestep._comm.turns import History, Turns
 from truestep._recovery import lookout
 from truestep._recovery.guard import Failure, Guard
@@ -68,7 +70,7 @@ def fsdp1(model, **options):
 def zero3(model):
     from deepspeed_cases import initialize, model_weights
 
-    engine = initialize(model.float(), 3)
+    engine = initialize(model.float(), 3, **{} if model.training else {"optimizer": None})
     return engine, lambda: model_weights(engine)
 
 
@@ -131,6 +133,61 @@ def test_the_unit_is_named_whatever_its_size(wrapper, width):
     run(2, parting, wrapper, width, reuse=True)
 
 
+def with_a_teacher(wrapper, is_sharded):
+    """The Step is not given the teacher, whose vision tower runs only for rows with images."""
+    plain, (teacher, _), net = Model().cpu(), WRAPPERS[wrapper](Model().eval()), Model().text
+    dtype, tolerance = (torch.float32, 1e-4) if wrapper == "zero3" else (torch.float64, 1e-9)
+    oracle = Oracle(net, loss=lambda model, rows: ((model(rows) - plain(rows).detach()).square().sum(), len(rows)))
+    student = fully_shard(net, mesh=mesh_of(a=2)) if is_sharded else DistributedDataParallel(net)
+    step, rank, failures = Step(student, sgd(student.parameters())), dist.get_rank(), [out_of_memory]
+
+    def loss_fn(rows):
+        with torch.no_grad():
+            target = teacher(rows.to(dtype)) if rows[:, 2].any() else 0
+        if failures:
+            raise failures.pop()()
+        return Mean((student(rows) - target).square().sum(), len(rows))
+
+    rows, ask_none = rows_of([1, 1, 1, 0]), torch.tensor([1, 1, 1 - rank, 1], device=DEVICE)
+    with mock.patch.object(lookout, "_TICK", 0.02):
+        # Only the cut that follows the failure leaves rank 1 a microbatch without an image.
+        oracle.follow(report := step(loss_fn, rows.chunk(2)[rank]), rows, tolerance)
+        assert (report.retries, report.microbatch) == (1, 2)
+        step = Step(student, step._wrappers.optimizers, microbatch=2)
+        oracle.follow(step(loss_fn, rows.chunk(2)[rank]), rows, tolerance)
+        for odd in (rows_of([1 - rank] * 2), rows_of([1, 1]) * ask_none):
+            with pytest.raises(StepError, match=r"different FSDP units.*the weights of"):
+                step(loss_fn, odd)
+            oracle.follow(step(loss_fn, rows.chunk(2)[rank]), rows, tolerance)
+    oracle.assert_same_change(whole_weights(net), 10 * tolerance)
+
+
+@pytest.mark.parametrize(("wrapper", "is_sharded"), [("fsdp2", True), ("fsdp2", False), ("fsdp1", False)])
+def test_units_of_a_model_that_was_not_listed(wrapper, is_sharded):
+    run(2, with_a_teacher, wrapper, is_sharded, reuse=True, timeout=60)
+
+
+def in_two_passes():
+    model, _ = WRAPPERS["fsdp2"](Model())
+    step = Step(model, sgd(model.parameters()), microbatch=1)
+
+    def take(images):
+        return step(lambda rows: {"out": Cat(model(rows))}, rows_of(images), objective=lambda whole: whole["out"].var())
+
+    with mock.patch.object(lookout, "_TICK", 0.02):
+        assert take([1, 1]).applied
+        with pytest.raises(StepError, match="the forward of 'vision' where"):
+            take([1, 1 - dist.get_rank()])
+        for _ in range(2):
+            take([1, 1, 1])
+        with mock.patch.object(Turns, "_ask", side_effect=AssertionError("A step like an earlier one asked.")):
+            assert take([1] * 5).applied
+
+
+def test_under_an_objective():
+    run(2, in_two_passes, reuse=True, timeout=60)
+
+
 def pipelined():
     """The unit is the last thing in its stage, after which a rank waits for the next stage."""
 
@@ -171,7 +228,8 @@ def test_in_a_pipeline():
 @pytest.mark.slow
 def test_zero_3(monkeypatch, request):
     monkeypatch.syspath_prepend(request.path.parents[1] / "deepspeed_engine")
-    run(2, parting, "zero3", 9, frameworks=True)
+    run(2, parting, "zero3", 9, frameworks=True, reuse=True)
+    run(2, with_a_teacher, "zero3", False, frameworks=True, reuse=True)
 
 
 def surprises(history, turns, *, keep=True):

@@ -1,6 +1,5 @@
 """A signal ends a call alike on all ranks, with the weights whole and the groups usable."""
 
-import contextlib
 import faulthandler
 import functools
 import os
@@ -15,23 +14,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from interrupting import RAISED, AtLine, Loop, Preempted, handlers, outcome_of
+from interrupting import RAISED, AtLine, Loop, Preempted, handlers, impatient, outcome_of, while_it_waits
 
 from harness import layouts
 from harness.ranks import run
-from truestep import StepError
-from truestep._recovery import absence, calls, lookout, signals
-
-
-@contextlib.contextmanager
-def impatient():
-    with (
-        mock.patch.object(signals, "PATIENCE", 0.05),
-        mock.patch.object(absence, "_STALLED", 0.05),
-        mock.patch.object(calls, "_SKEW", 0.01),
-        mock.patch.object(lookout, "_TICK", 0.05),
-    ):
-        yield
+from truestep import StepError, grad_stats
+from truestep._recovery import signals
 
 
 def moments(call, prepare, count):
@@ -99,7 +87,7 @@ def at_random(name, count):
             time.sleep(own.uniform(0, 0.02))
             loop.take()
 
-    with handlers(), impatient(), mock.patch.object(calls, "_SKEW", 30):
+    with handlers(), impatient(), mock.patch.object(signals, "SKEW", 30):
         for _ in range(count):
             number, delay = shared.choice(list(RAISED)), shared.uniform(0.01, 0.15) + own.uniform(0, 0.005)
             timer = threading.Timer(delay, os.kill, [os.getpid(), number])
@@ -203,13 +191,114 @@ def test_a_rank_interrupted_between_steps_releases_those_in_the_next():
     run(2, between_two_steps, reuse=True, timeout=60)
 
 
+def one_in_the_call_and_one_before_it():
+    """A signal to all ranks finds rank 0 in its own code. Its handler needs rank 1, which holds the signal back."""
+    loop, seen = Loop(layouts.ddp), []
+    loop.take()
+
+    def signalled(call, number=signal.SIGTERM):
+        if dist.get_rank():
+            while_it_waits(number, loop.step.layout._control)
+        else:
+            signal.raise_signal(number)
+        return call()
+
+    def in_its_own_frame():
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+    with impatient(), mock.patch.object(signals, "SKEW", 30):
+        for work in (dist.barrier, in_its_own_frame):
+            with handlers(SIGTERM=lambda *_, work=work: seen.append(work())):
+                assert signalled(loop.take).applied
+                assert signalled(functools.partial(loop.step.apply, loop.backward())).applied
+            assert (len(seen), loop.assert_whole()) == (2, 3 if work is dist.barrier else 2)
+            seen.clear()
+
+
+def test_a_handler_between_steps_is_joined_by_the_ranks_in_the_next():
+    run(2, one_in_the_call_and_one_before_it, reuse=True, timeout=60)
+
+
+def evaluating_before_the_end():
+    loop = Loop(layouts.ddp)
+    loop.take()
+    store, results = dist.distributed_c10d._get_default_store().clone(), []
+
+    def train():
+        if dist.get_rank() == 0:
+            store.wait(["held"])
+            signal.raise_signal(signal.SIGINT)
+        while_it_waits(signal.SIGINT, loop.step.layout._control)
+        loop.take()
+
+    def tell():
+        while signals.current is None or not signals.current.pending:
+            time.sleep(0.005)
+        store.set("held", "")
+
+    if dist.get_rank():
+        threading.Thread(target=tell, daemon=True).start()
+    with handlers():
+        assert isinstance(outcome_of(train, then=lambda: results.append(loop.evaluate())), KeyboardInterrupt)
+    assert loop.assert_whole() == 1
+    return results
+
+
+def test_an_except_block_may_call_the_step():
+    first, second = run(2, evaluating_before_the_end, reuse=True, timeout=60)
+    assert len(first) == len(second) == 1
+
+
+def waiting_outside_a_step():
+    loop = Loop(layouts.ddp)
+    loop.backward()
+
+    def read():
+        if dist.get_rank() == 0:
+            signal.raise_signal(signal.SIGINT)
+        grad_stats(loop.setup.model)
+
+    with handlers(), impatient():
+        error = outcome_of(read, then=dist.barrier)
+    assert "Rank 0 left its loop" in str(error) if dist.get_rank() else isinstance(error, KeyboardInterrupt)
+    loop.step.apply(count=1)
+
+
+def test_ranks_in_any_other_exchange_are_released_too():
+    run(2, waiting_outside_a_step, reuse=True, timeout=60)
+
+
+def reading_the_state(name):
+    loop, seen = Loop(layouts.LAYOUTS[name][1]), []
+    inner = next(module for path, module in loop.setup.model.named_modules() if path.endswith("blocks.1"))
+    reads = {"state": lambda: len(loop.setup.model.state_dict()), "sum": lambda: loop.step.layout.sum(1)}
+
+    def in_mid_forward(*_):
+        if not seen:
+            seen.append("sent")
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(100)
+
+    for read in reads.values():
+        seen.clear()
+        hook = inner.register_forward_hook(in_mid_forward)
+        with handlers(SIGTERM=lambda *_, read=read: seen.append(read())), impatient(), hook:
+            assert loop.take().applied
+        assert (len(seen), loop.assert_whole()) == (2, 1)
+
+
+@pytest.mark.parametrize("name", ["fsdp", "fsdp1 original"])
+def test_a_handler_reads_the_model_at_rest(name):
+    run(2, reading_the_state, name, reuse=True, timeout=60)
+
+
 def a_moment_later():
     """A signal to all ranks reaches one when the call has all but failed. It still raises its own exception."""
     loop = Loop(layouts.ddp)
     with handlers():
         if dist.get_rank() == 0:
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        with mock.patch.object(calls, "_SKEW", 30), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(signals, "SKEW", 30), pytest.raises(KeyboardInterrupt):
             loop.take(sleeping_after(signal.SIGINT, loop, [1]))
     assert loop.assert_whole() == 0
 

@@ -20,7 +20,9 @@ from truestep._comm.c10d import Ranks
 from truestep._comm.tree import WIDTH, Bell, Tree
 from truestep._errors import StepError, name_ranks, summary
 
-_SLOTS = 48
+_SLOTS = 52
+# In place of a topic's checksum, and above any.
+_ELSEWHERE = 2**32
 _SHORTEST_TIMEOUT = timedelta(minutes=30)
 _FATAL_REASON = "verdict"
 # Seconds within which all connections of a process that has ended are seen to close.
@@ -48,6 +50,20 @@ def open_controls() -> list[Control]:
     return list(_controls.get(c10d.world(), {}).values()) if c10d.is_running() else []
 
 
+class Attendant:
+    """Follows one rank's exchanges, and may mend one that another rank has not come to. This one does nothing."""
+
+    def waiting(self) -> None:
+        """An exchange is about to open."""
+
+    def met(self) -> None:
+        """All ranks have come to it."""
+
+    def catch_up(self, *, called_off: bool) -> bool:
+        """Some rank has not. Returns whether this one has since done what that one may have been waiting for."""
+        return False
+
+
 class Control:
     """Small collectives over a tree of gloo groups that torch's dispatcher never sees. With one rank they are local.
 
@@ -70,6 +86,9 @@ class Control:
         self.fatal_reason: str | None = None
         # The largest note that any exchange has brought, and their number.
         self.heard = self.exchanges = 0
+        self.attendant = Attendant()
+        # Held by the thread that is in an exchange.
+        self._turn = threading.RLock()
         self._groups: dict[Ranks, dist.ProcessGroup] = {}
         if self.size > 1:
             self._connect()
@@ -100,16 +119,55 @@ class Control:
         self.require_idle(topic)
         if self.size == 1:
             return list(values)
-        code = zlib.crc32(topic.encode())
-        slots = torch.tensor([code, -code, self.note, *values, *[0] * (_SLOTS - len(values))], device=c10d.CPU)
-        highest, lowest, note, *agreed = self._all_reduce(slots, dist.ReduceOp.MAX).tolist()
-        self.heard, self.exchanges = max(self.heard, note), self.exchanges + 1
-        if highest != -lowest:
-            raise StepError(
-                f"Rank {self.rank} is {topic} while another rank is doing something else. Every rank of the group "
-                "must make the same truestep calls in the same order, also when it has no rows or no gradients."
-            )
-        return agreed[: len(values)]
+        code, is_second_try = zlib.crc32(topic.encode()), False
+        while True:
+            self.attendant.waiting()
+            highest, lowest, note, is_last, *agreed = self._open([code, -code, self.note, is_second_try, *values])
+            if highest == -lowest:
+                self.heard = max(self.heard, note)
+                self.attendant.met()
+                return agreed[: len(values)]
+            if highest == _ELSEWHERE:
+                reason = self._why_called_off()
+                if not self.attendant.catch_up(called_off=True):
+                    raise StepError(
+                        f"{reason} This call has changed nothing, and the process groups can still be used."
+                    )
+            elif is_last:
+                raise StepError(
+                    f"Rank {self.rank} is {topic} while another rank is doing something else. Every rank of the group "
+                    "must make the same truestep calls in the same order, also when it has no rows or no gradients."
+                )
+            else:  # One rank may be in a signal's handler that another has yet to run.
+                self.attendant.catch_up(called_off=False)
+                is_second_try = True
+
+    def _open(self, values: list[int]) -> list[int]:
+        slots = torch.tensor([*values, *[0] * (_SLOTS - len(values))], device=c10d.CPU)
+        with self._turn:
+            agreed: list[int] = self._all_reduce(slots, dist.ReduceOp.MAX).tolist()
+            self.exchanges += 1
+        return agreed
+
+    @staticmethod
+    def reason_key(exchange: int) -> str:
+        """Where the store has why an exchange is called off."""
+        return f"called off/{exchange}"
+
+    def call_off(self, exchange: int) -> None:
+        """For a side thread, once the store has the reason: answer the others in place of a rank that will not come."""
+        if self._turn.acquire(blocking=False):
+            try:
+                if exchange == self.exchanges:
+                    self._open([_ELSEWHERE])
+            finally:
+                self._turn.release()
+
+    def _why_called_off(self) -> str:
+        try:
+            return self.store.get(self.reason_key(self.exchanges - 1)).decode()
+        except RuntimeError:  # The rank that has left may have hosted the store.
+            return "Another rank has left its loop."
 
     def maximum_of(self, topic: str, tensor: torch.Tensor) -> torch.Tensor:
         """The same for a CPU tensor whose size the ranks already agree on."""
@@ -139,7 +197,8 @@ class Control:
         *flags, length = self.maximum_of(topic, wanted).tolist()
         message = bytearray(payload if self.index == sender else b"")
         if self.size > 1 and length:
-            self._wait(self._tree.send(message, length, sender, [index for index, on in enumerate(flags) if on]))
+            with self._turn:
+                self._wait(self._tree.send(message, length, sender, [index for index, on in enumerate(flags) if on]))
         return bytes(message) if receiving else b""
 
     def gather(self, topic: str, value: Any) -> list[Any]:
@@ -270,7 +329,8 @@ class Control:
             time.sleep(0.01)
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
-        self._wait(self._tree.all_reduce(tensor, op))
+        with self._turn:
+            self._wait(self._tree.all_reduce(tensor, op))
         return tensor
 
     def _wait(self, works: Iterator[Any]) -> None:

@@ -85,7 +85,7 @@ class _Party:
         self.notes: list[str] = []
         self.groups: set[str] = set()
         self.asked: set[int] = set()
-        self.taken = self.models = self.running = 0
+        self.taken = self.running = 0
 
     def is_within(self, name: str, ranks: Iterable[int]) -> bool:
         if name not in self._within:
@@ -126,9 +126,10 @@ class Turns:
             if party.is_within(channel, members) or any(party.is_within(str(p.name), p.ranks) for p in served):
                 self.take(party, f"a collective ({op.strip('_')})")
 
-    def meet(self, where: str) -> None:
+    def meet(self, where: str, within: _Party | None = None) -> None:
         for party in self._parties:
-            self.take(party, where)
+            if within is None or party.is_within(str(within.name), within.ranks):
+                self.take(party, where)
 
     def announce(self, announcer: object, what: Hashable) -> None:
         if self._announcer is None or self._announcer is announcer:  # Each engine of a Step says the same.
@@ -194,6 +195,10 @@ class Turns:
         )
         return StepError(self.parting)
 
+    @property
+    def is_running(self) -> bool:
+        return any(party.running for party in self._parties)
+
     def count(self) -> int:
         return sum(party.taken for party in self._parties)
 
@@ -243,13 +248,22 @@ def among(ranks: Ranks, groups: Iterable[dist.ProcessGroup]) -> Iterator[Note]:
         return
     party = turns.join(ranks)
     party.groups.update(group.group_name for group in groups)
-    party.models, party.running = party.models + 1, party.running + 1
-    notes, model = party.notes, party.models
+    party.running += 1
+    notes, model = party.notes, party.running
     try:
         yield notes.append if model == 1 else lambda what: notes.append(f"{what} in sharded model {model}")
-        turns.meet("the end of its microbatches")
+        turns.meet("the end of its microbatches", within=party)
     finally:
         party.running -= 1
+
+
+def are_taken() -> bool:
+    return current is not None and current.is_running
+
+
+def can_take(ranks: Ranks) -> bool:
+    """Whether these ranks are all in the attempt under way."""
+    return current is not None and set(current.control.ranks).issuperset(ranks)
 
 
 def meet(where: str) -> None:

@@ -25,6 +25,7 @@ from truestep._engines.base import Dtypes, Engine
 from truestep._engines.ddp import Ddp
 from truestep._engines.deepspeed.zero3 import Zero3
 from truestep._engines.fsdp1 import Fsdp1
+from truestep._engines.unlisted_units import UnlistedUnits, gathering_methods
 from truestep._torch.dynamo import eager
 
 _watching: list[Unlisted] = []
@@ -56,8 +57,10 @@ class Unlisted(Engine):
         self._sharded: weakref.WeakSet[Any] = weakref.WeakSet()
         # The FSDP1 modules that were at rest, each with how far its record of the units' order had got.
         self._resting: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self.units = UnlistedUnits()
 
     def prepare(self) -> None:
+        self.units.prepare()
         for known in (self._ran, self._armed, self._resting):
             known.clear()
         self._resting.update(_at_rest([each for each in self._sharded if isinstance(each, FullyShardedDataParallel)]))
@@ -68,10 +71,12 @@ class Unlisted(Engine):
         with contextlib.ExitStack() as stack:
             _watching.append(self)
             stack.callback(_watching.remove, self)
-            for kind, name in _entrances() if c10d.world_size() > 1 else ():
-                if (method := getattr(kind, name, None)) is not None:
-                    stack.callback(assign, kind, **{name: method})
-                    assign(kind, **{name: _announced(method)})
+            stack.enter_context(self.units.attempt())
+            for methods, announce in ((_entrances, _announce), (gathering_methods, _announce_gather)):
+                for kind, name in methods() if c10d.world_size() > 1 else ():
+                    if (method := getattr(kind, name, None)) is not None:
+                        stack.callback(assign, kind, **{name: method})
+                        assign(kind, **{name: _announced(method, announce)})
             yield
 
     def before_forward(self, wrapper: Any) -> None:
@@ -83,10 +88,12 @@ class Unlisted(Engine):
             inside = (each for each in wrapper.modules() if id(each) not in self._listed)
             states = [each for each in inside if isinstance(each, FullyShardedDataParallel)]
             self._sharded.update(states)
+            self.units.name_units_of(wrapper)
             self._resting.update(resting := _at_rest(states))
             _reset_fsdp1(resting)  # Another rank may have met it in an attempt that failed.
         elif wrapper.zero_optimization_stage() == 3 and wrapper.basic_optimizer is None:
             self._sharded.add(wrapper)
+            self.units.name_units_of(wrapper)
             Zero3(wrapper).reset()
 
     def _note_ddp(self, ddp: Any) -> None:
@@ -108,6 +115,7 @@ class Unlisted(Engine):
             self._armed.add(ddp)
 
     def reset(self) -> None:
+        self.units.reset()
         while self._ran:
             ddp, before = self._ran.popitem()
             assign(ddp, require_forward_param_sync=before.syncs_buffers)
@@ -142,19 +150,25 @@ def _entrances() -> list[tuple[type, str]]:
 
 
 @functools.cache  # Or torch.compile would see a new function in every step.
-def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
+def _announced(method: Callable[..., Any], announce: Callable[..., None]) -> Callable[..., Any]:
     @functools.wraps(method)
     def announced(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _announce(wrapper)
+        announce(wrapper, *args)
         return method(wrapper, *args, **kwargs)
 
     return announced
 
 
 @eager
-def _announce(wrapper: Any) -> None:
+def _announce(wrapper: Any, *_: Any) -> None:
     for unlisted in _watching:
         unlisted.before_forward(wrapper)
+
+
+@eager
+def _announce_gather(owner: Any, *args: Any) -> None:
+    for unlisted in _watching[-1:]:
+        unlisted.units.before_gather(owner, *args)
 
 
 def _is_in_use(state: Any) -> bool:

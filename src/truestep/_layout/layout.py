@@ -22,6 +22,7 @@ from truestep._layout.explain import explain
 from truestep._layout.local_layout import LocalLayout, exchange
 from truestep._layout.sync import Mode, Routes, Sync
 from truestep._layout.warm_up import Use, uses_by_parameters, warm_up
+from truestep._recovery import signals
 from truestep._torch import dtensor
 from truestep._torch.dynamo import eager
 
@@ -135,6 +136,8 @@ class Layout:
         tensor(7)
         """
         if self._control.in_attempt:
+            if signals.current is not None:
+                signals.current.require_rest()
             raise RuntimeError(
                 "layout.sum() was called inside loss_fn, where it would see one microbatch and not the batch. Call it "
                 "on the whole batch before the step, or return Mean(total, count) and let the step count."

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
+from torch import nn
+
 from truestep._comm.control import Control
+from truestep._compat import assign
 from truestep._errors import StepError, summary
 from truestep._recovery import absence, signals
 from truestep._recovery.lookout import break_connections, lookout
@@ -18,9 +20,6 @@ from truestep._torch import join
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Seconds by which a signal that is sent to all ranks may reach one of them later.
-_SKEW = 1.0
-
 
 def on_all_ranks(control_of: Callable[[Any], Control]) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """For a method that starts and ends with an exchange on `control_of(self)`, and changes nothing if it fails."""
@@ -28,10 +27,12 @@ def on_all_ranks(control_of: Callable[[Any], Control]) -> Callable[[Callable[P, 
     def decorate(method: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(method)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            if signals.current is not None:
-                signals.current.before_collective()
-                return method(*args, **kwargs)
-            return _holding_signals(functools.partial(method, *args, **kwargs), control_of(args[0]))
+            work = functools.partial(method, *args, **kwargs)
+            if (hold := signals.current) is None:
+                return _holding_signals(work, control_of(args[0]))
+            hold.require_rest()
+            # A handler that was held makes the calls that it makes on a rank where it ran at once.
+            return work() if absence.is_in_call() else _alike(work, control_of(args[0]), hold)
 
         return call
 
@@ -39,7 +40,7 @@ def on_all_ranks(control_of: Callable[[Any], Control]) -> Callable[[Callable[P, 
 
 
 def _holding_signals(work: Callable[[], T], control: Control) -> T:
-    hold = signals.Hold(functools.partial(_tell, control), break_connections)
+    hold = signals.Hold(functools.partial(_tell, control), break_connections, _guarding_state)
     try:
         hold.start()
         with lookout.listening(hold) if control.size > 1 else contextlib.nullcontext():
@@ -51,6 +52,22 @@ def _holding_signals(work: Callable[[], T], control: Control) -> T:
             Control.note = 0
         if hold.forced is not None:  # In place of the errors of the connections that it broke.
             raise hold.forced from None
+
+
+@contextlib.contextmanager
+def _guarding_state(hold: signals.Hold) -> Iterator[None]:
+    """In mid-attempt, buffers are half updated. FSDP1 refuses `state_dict`, and FSDP2 frees weights that are in use."""
+    state_dict = nn.Module.state_dict
+
+    def at_rest(*args: Any, **kwargs: Any) -> Any:
+        hold.require_rest()
+        return state_dict(*args, **kwargs)
+
+    try:
+        assign(nn.Module, state_dict=at_rest)
+        yield
+    finally:
+        assign(nn.Module, state_dict=state_dict)
 
 
 def _tell(control: Control, note: Note) -> None:
@@ -67,14 +84,11 @@ def _alike(work: Callable[[], T], control: Control, hold: signals.Hold) -> T:
             with absence.present(control):
                 result = work()
         except BaseException as error:
-            if isinstance(error, StepError) and control.heard in (Note.INTERRUPTED, Note.ABSENT):
-                _await_own_signal(hold)
-                if control.heard == Note.ABSENT:
-                    raise absence.called_off(control) from None
+            if isinstance(error, StepError) and control.heard == Note.INTERRUPTED:
+                hold.await_own()
             if control.heard != Note.UNDONE or control.fatal_reason is not None or hold.forced is not None:
                 raise
         else:
-            absence.returned(control)
             if control.heard:
                 _run_handlers(control, hold)
             return result
@@ -85,37 +99,23 @@ def _run_handlers(control: Control, hold: signals.Hold) -> None:
     """All ranks have heard that one of them holds a signal. If a handler raises, they all do."""
     error = None
     while True:
-        Control.note = 0
         try:
-            hold.deliver()
+            absence.run_handlers(hold)
+            with absence.present(control):  # A signal that comes late is handled in here.
+                told = control.gather("running signal handlers", error and summary(error))
+            break
         except BaseException as caught:
             if caught is hold.forced:
                 raise
+            if error is not None or isinstance(caught, StepError):
+                raise error or caught from None
             error = caught
-        try:
-            with absence.present(control):
-                told = control.gather("running signal handlers", error and summary(error))
-            break
-        except StepError as trouble:
-            if control.heard != Note.ABSENT:
-                raise error or trouble from None
-            # Another rank's handler waits in a collective for this rank's, whose signal may have come too late.
-            _await_own_signal(hold)
-            if not hold.pending:
-                raise error or absence.called_off(control) from None
     if error is not None:
         raise error
     for rank, text in zip(control.ranks, told, strict=True):
         if text:
-            _await_own_signal(hold)
+            hold.await_own()
             raise StepError(
                 f"A signal interrupted rank {rank} with {text.rstrip(': ')}. Every rank has the same weights, and the "
                 "process groups can still be used."
             )
-
-
-def _await_own_signal(hold: signals.Hold) -> None:
-    """Before raising for another rank's. A moment later this rank's own would land in the code that saves."""
-    deadline = time.monotonic() + _SKEW
-    while not hold.count and time.monotonic() < deadline:
-        time.sleep(0.005)

@@ -84,11 +84,7 @@ class CallLog:
         return any(call.group == group.group_name for call in self.calls[since:])
 
     def covers_this_thread(self) -> bool:
-        if threading.get_ident() == self.thread:
-            return True
-        # Threads that Python did not start are autograd's, or a backend's running a communication hook's callback.
-        # They work for the attempt. Others, such as a checkpoint writer's, do not.
-        return isinstance(threading.current_thread(), threading._DummyThread)
+        return _works_for(self.thread)
 
     def record(self, group: dist.ProcessGroup, op: str, args: dict[str, Any]) -> Call | None:
         name = group.group_name
@@ -101,7 +97,7 @@ class CallLog:
         call = Call(channel, name, op, args, group in distributed_c10d._world.pg_coalesce_state)
         try:
             if signals.current is not None:
-                signals.current.before_collective()
+                signals.current.require_rest()
             if self.turns is not None and op not in POINT_TO_POINT:
                 self.turns.before_call(name, channel, members, op)
             with self._lock:
@@ -124,6 +120,12 @@ class CallLog:
             else:
                 # Not always the last: another thread may have made a call since.
                 self.calls = [other for other in self.calls if other is not call]
+
+
+def _works_for(thread: int | None) -> bool:
+    # Threads that Python did not start are autograd's, or a backend's running a communication hook's callback.
+    # Others, such as a checkpoint writer's, go their own way.
+    return threading.get_ident() == thread or isinstance(threading.current_thread(), threading._DummyThread)
 
 
 class Route(NamedTuple):
@@ -234,7 +236,7 @@ def _kernel(op: str) -> Callable[..., Any]:
 
 def _count_outside(group: Any) -> None:
     global last_outside
-    if threading.current_thread() is threading.main_thread():
+    if _works_for(threading.main_thread().ident):
         last_outside = dist.ProcessGroup.unbox(group).group_name
         made_outside[last_outside] += 1
 

@@ -21,6 +21,8 @@ from typing import Any
 
 # Seconds after which a handler no longer waits for the end of the call, and runs in the user's code.
 PATIENCE = 2.0
+# Seconds by which a signal that is sent to all ranks may reach one of them later.
+SKEW = 1.0
 _NUDGE_EVERY = 0.02
 
 # A profiler's timers are left alone, since it must sample wherever they fall.
@@ -37,12 +39,10 @@ class Note(enum.IntEnum):
     """What a rank tells the others in whichever exchange comes next. The gravest prevails."""
 
     SIGNALLED = 1
-    # A handler that needs the other ranks has stopped the attempt. The call starts again once it has run.
+    # A handler that cannot run in mid-attempt has stopped it. The call starts again once the handler has run.
     UNDONE = 2
     # A handler has raised.
     INTERRUPTED = 3
-    # This rank is elsewhere, and a side thread answers for it.
-    ABSENT = 4
 
 
 class _Undo(BaseException):
@@ -52,11 +52,17 @@ class _Undo(BaseException):
 class Hold:
     """From `start` to `stop`, a signal is only noted, and `deliver` runs its handler.
 
-    A second Ctrl-C is not held: if its handler raises, `on_forced` is called.
+    A second Ctrl-C is not held: if its handler raises, `on_forced` is called. `guarding` goes around a handler that
+    runs in the user's code.
     """
 
-    def __init__(self, tell: Callable[[Note], None], on_forced: Callable[[], None]) -> None:
-        self.tell, self._on_forced = tell, on_forced
+    def __init__(
+        self,
+        tell: Callable[[Note], None],
+        on_forced: Callable[[], None],
+        guarding: Callable[[Hold], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self.tell, self._on_forced, self._guarding = tell, on_forced, guarding
         self._handlers: dict[int, Any] = {}
         self._holding = False
         # When each signal may run in the user's code.
@@ -113,6 +119,12 @@ class Hold:
             finally:
                 self.deliver()
 
+    def await_own(self) -> None:
+        """Before raising for another rank's signal. A moment later this rank's would land in the code that saves."""
+        deadline = time.monotonic() + SKEW
+        while not self.count and time.monotonic() < deadline:
+            time.sleep(0.005)
+
     @property
     def ctrl_c_raises(self) -> bool:
         return self._handlers.get(signal.SIGINT) is signal.default_int_handler
@@ -163,7 +175,8 @@ class Hold:
             return
         self._in_place = number
         try:
-            self._run(number, frame)
+            with self._guarding(self):
+                self._run(number, frame)
             if self.pending.get(number) == math.inf:
                 raise _Undo
         except BaseException as error:
@@ -175,8 +188,8 @@ class Hold:
         finally:
             self._in_place = None
 
-    def before_collective(self) -> None:
-        """A handler that communicates in mid-attempt would meet the model's collectives. It runs again afterwards."""
+    def require_rest(self) -> None:
+        """Before what a handler cannot do in mid-attempt, such as a collective. It is stopped, and runs again later."""
         if self._in_place is not None and threading.current_thread() is threading.main_thread():
             self.pending[self._in_place] = math.inf
             raise _Undo

@@ -49,7 +49,10 @@ def try_cut(fn: Callable[..., object], run: Run, guard: Guard) -> None:
 def adds_up(fn: Callable[..., object], run: Run, guard: Guard) -> bool | None:
     """Whether the parts of this batch give what it gives whole. None if that could not be told."""
     with _in_trial(run):
-        outcome = Trial(fn, run, guard).of(run.cut.cutter, run.cut.size, turn=0, thorough=True).outcome
+        trial = Trial(fn, run, guard)
+        outcome = trial.of(run.cut.cutter, run.cut.size, turn=0, thorough=True).outcome
+    if not outcome.allows and trial.failure is not None and trial.failure.parted:
+        return None  # The parts run different units on different ranks, which says nothing about the loss.
     return outcome == Outcome.SAME or (False if outcome > Outcome.UNTRIED else None)
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from truestep._batch import tree
+from truestep._comm import turns
 from truestep._engines import Job, Pipeline
 from truestep._engines.base import Dtypes
 from truestep._layout.reducer import Reducer
@@ -88,7 +89,9 @@ def _overlapping(early: Reducer | None, call_log: CallLog, since: int) -> contex
     # If the model communicates on the reducer's group, ranks could interleave the two differently.
     if early is None or call_log.used(early.group, since=since):
         return contextlib.nullcontext()
-    return early.overlapping(may_wait=len(call_log.calls) == since)
+    is_quiet = len(call_log.calls) == since
+    # This rank may have skipped a sharded model for which another is about to use that group.
+    return contextlib.nullcontext() if is_quiet and turns.are_taken() else early.overlapping(may_wait=is_quiet)
 
 
 def _run_schedule(

@@ -37,7 +37,7 @@ class Remedies:
     def apply(self, failure: Failure, microbatches: Callable[[], tuple[list[Any], list[Any]]], place: Place) -> None:
         """Returns only if another attempt may do better."""
         cut = self._cut
-        if failure.parted and cut.is_ours and not failure.interrupted:
+        if failure.parted and cut.is_ours and not cut.is_forbidden and not failure.interrupted:
             return self.forbid_cut(Finding(Outcome.RAISES, failure.cause.message))
         if not failure.out_of_memory or failure.interrupted:
             raise self._in_our_words(failure)

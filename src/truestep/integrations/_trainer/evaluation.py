@@ -18,6 +18,7 @@ from transformers.trainer_pt_utils import nested_concat
 from truestep._batch import tree
 from truestep._batch.cutter import ceil_div, even_bounds
 from truestep._compat import patch
+from truestep._recovery.calls import on_all_ranks
 from truestep._recovery.guard import Failure
 from truestep._step.step import Step
 from truestep.integrations import _counting
@@ -49,18 +50,17 @@ class Evaluation:
         # What holds until the loop ends.
         self.patches = contextlib.ExitStack()
 
+    @on_all_ranks(lambda evaluation: evaluation._control)
     def predict(self, prediction_step: Callable[[Any], Any], inputs: Any) -> Any:
         if self._control.in_attempt:  # An evaluation that compute_metrics has started.
             return prediction_step(inputs)
-        self._prediction_step, rows, most, parts = prediction_step, max(windows.rows_of(inputs), 1), 0, 1
+        self._prediction_step = prediction_step
+        (most,) = self._control.maximum(_TOPIC, [max(windows.rows_of(inputs), 1)])
         while True:
-            if self._size is not None:
-                (most,) = self._control.maximum(_TOPIC, [rows])
-                parts = ceil_div(most, self._size)
+            parts = ceil_div(most, self._size or most)
             outcome = self._in_parts(inputs, parts) if parts > 1 else self._attempt(self._whole, inputs)
             if not isinstance(outcome, Failure):
                 return outcome.value
-            (most,) = self._control.maximum(_TOPIC, [rows])
             tried = ceil_div(most, parts)
             if not outcome.out_of_memory or outcome.reached_outside or tried == 1:
                 raise outcome.exception(_REMEDY if outcome.out_of_memory and most == 1 else "")
@@ -73,7 +73,10 @@ class Evaluation:
 
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         self._step._require_ready(_TOPIC)
-        return self._step._guard.run(functools.partial(work, *args), self._step._plan.reset_engines)
+        outcome = self._step._guard.run(functools.partial(work, *args), self._step._plan.reset_engines)
+        if isinstance(outcome, Failure) and outcome.interrupted:
+            raise outcome.exception()
+        return outcome
 
     def _whole(self, inputs: Any) -> Any:
         return self._prediction_step(tree.take_rows(inputs))

@@ -14,6 +14,8 @@ import torch
 from truestep._comm import c10d
 from truestep._compat import patch
 from truestep._errors import StepError
+from truestep._recovery import absence
+from truestep._recovery.calls import on_all_ranks
 from truestep._reducers import Mean, Sum
 from truestep._report import Report
 from truestep.integrations import _counting
@@ -62,6 +64,7 @@ class WindowLoss:
         self._trying: Count | None = None
         self._mean_items = 1.0
 
+    @on_all_ranks(lambda loss: loss.stepping.current().layout._control)
     def take_step(self, training_step: Callable[..., object], is_stock: bool, batches: list[Any]) -> Report:
         self._training_step, self._is_stock = training_step, is_stock
         count, control = self.weighing.count, self.stepping.current().layout._control
@@ -102,6 +105,8 @@ class WindowLoss:
     def _learn_from(self, error: BaseException, window: Window) -> bool:
         """Whether the window may start again. A collective, as a Step raises on all ranks."""
         control, is_memory = self.stepping.current().layout._control, isinstance(error, torch.OutOfMemoryError)
+        if not absence.have_met(control):
+            return False
         # A cut may have been forbidden only because its parts were weighed wrongly.
         news = self._news or (self._glimpsed if is_memory else _News())
         is_fatal = not (is_memory or isinstance(error, _StartAgain | StepError))

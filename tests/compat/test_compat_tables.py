@@ -16,7 +16,7 @@ EXEMPT = ("_compat/", "_check/")
 # Documented by Python, torch or the framework.
 PUBLIC = {"grad", "grad_dtype", "data", "requires_grad", "ndim", "weight", "step", "param_groups", "is_initialized"}
 PUBLIC |= {"_fields", "exceptions", "__name__", "__qualname__", "__module__", "__func__", "__wrapped__", "__dict__"}
-PUBLIC |= {"eval", "__cause__", "__self__"}
+PUBLIC |= {"eval", "train", "can_generate", "__cause__", "__self__"}
 PUBLIC |= {"__code__", "register_at_fork", "SIGALRM", "SIGCHLD", "SIGURG"}
 PUBLIC |= {"__self__", "__len__", "sampler", "batch_sampler"}
 PUBLIC |= {"main_input_name", "generation_config", "pad_token_id"}

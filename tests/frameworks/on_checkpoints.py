@@ -9,12 +9,15 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from framework_setup import accelerate_as_on_gpus
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from on_lightning import BATCHES, Automatic, fit
 from safetensors import safe_open
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from harness.model import Net, loss_of, make_batch
@@ -113,6 +116,31 @@ def case_accelerate_with_other_steps_and_files():
     Path(own, FILE).write_bytes(FIXTURE.read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"{FILE} is damaged"):
         Accelerated().load(own)
+
+
+def case_torchs_own_checkpoint_is_loaded_before_the_step_is_built():
+    def start(wrap):
+        model = wrap(net := Net().bfloat16())
+        return net, model, adamw(model.parameters())
+
+    def take(step, model, *seeds):
+        for seed in seeds:
+            step(lambda rows: loss_of(model(rows["tokens"]), rows), make_batch(3, 2 * seed + dist.get_rank()))
+
+    for folder, wrap in (("sharded", fully_shard), ("copied", torch.nn.parallel.DistributedDataParallel)):
+        net, model, optimizer = start(wrap)
+        take(step := step_of(model, optimizer), model, 0, 1)
+        dcp.save({"own": list(get_state_dict(model, optimizer)), "step": step}, checkpoint_id=folder)
+        take(step, model, 2)
+        wanted = outcome(step, net)
+
+        net, model, optimizer = start(wrap)
+        dcp.load(state := {"own": list(get_state_dict(model, optimizer))}, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=state["own"][0], optim_state_dict=state["own"][1])
+        assert all(each["exp_avg"].dtype == torch.bfloat16 for each in optimizer.state.values())
+        dcp.load({"step": (step := step_of(model, optimizer))}, checkpoint_id=folder)
+        take(step, model, 2)
+        assert_same(outcome(step, net), wanted)
 
 
 class Resumed(Automatic):

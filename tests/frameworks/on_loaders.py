@@ -10,6 +10,8 @@ import torch.distributed as dist
 import torch.distributed.nn
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
+from framework_setup import collate, make_model, make_rows, oracle_of, weights_of
+from framework_setup import sgd as oracles_sgd
 from on_lightning import Automatic, fit, plugin
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss, one_hot
@@ -179,9 +181,11 @@ ADD_UP = {
     "l1": lambda logits, labels: l1_loss(logits, targets(logits, labels)),
     "binary": lambda logits, labels: binary_cross_entropy_with_logits(logits, targets(logits, labels)),
     "masked errors": masked_errors,
+    "terms of one count": lambda *given: entropy(*given) + 0.3 * masked_errors(*given) - gathered(*given) / 4,
 }
 OTHERS = {
     "two terms": lambda logits, labels: entropy(logits, labels) + logits.square().mean(),
+    "terms of two counts": lambda logits, labels: entropy(logits, labels) + mse_loss(logits, targets(logits, labels)),
     "squared": lambda *given: entropy(*given) ** 2,
     "summed": summed_loss,
     "own weights": lambda logits, labels: entropy(logits, labels) * ((labels != -100).sum().item() / 8),
@@ -245,6 +249,33 @@ def case_plugin_gives_any_other_loss_the_mean_of_its_batches():
         for window in (batches[:4], batches[4:6]):
             oracle.step(dict(enumerate(window)))
         oracle.assert_same_change(module.weights, 1e-4)
+
+
+def case_plugin_weighs_a_compiled_model_by_its_labels():
+    class Opaque(torch.autograd.Function):
+        """Stands in for Inductor's node, which takes long to make."""
+
+        forward = staticmethod(lambda _, loss: loss.clone())
+        backward = staticmethod(lambda _, grad: grad)
+
+    class Module(lightning.LightningModule):
+        def __init__(self, model):
+            super().__init__()
+            self.model, self.layout = torch.compile(model, backend="eager"), "ddp"
+
+        def configure_optimizers(self):
+            return oracles_sgd(self.parameters())
+
+        def training_step(self, batch):
+            with torch.compiler.set_stance("force_eager"):
+                return self.model(**batch).loss
+
+    oracle, rows = oracle_of(model := make_model("llama"), None), make_rows(8)
+    model.register_forward_hook(lambda _, inputs, output: type(output)(loss=Opaque.apply(output.loss)))
+    batches = [collate(rows[start : start + 2]) for start in range(2 * dist.get_rank(), 8, 4)]
+    fit(Module(model), plugin(), batches=batches, accumulate_grad_batches=2)
+    oracle.step(collate(rows))
+    oracle.assert_same_change(weights_of(model))
 
 
 def case_plugin_keeps_a_modules_own_remedy_for_a_short_window():

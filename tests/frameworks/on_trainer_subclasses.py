@@ -10,7 +10,16 @@ import torch.distributed as dist
 import transformers
 from framework_setup import accelerate_as_on_gpus, assert_equal, collate, make_model, oracle_of, sgd, summed, weights_of
 from on_trainer import FSDP, logged, make_trainer
-from on_trainer_losses import ROWS, above_two_rows, compare, contrastive, last_logits, token_mean, with_loss
+from on_trainer_losses import (
+    ROWS,
+    above_two_rows,
+    compare,
+    contrastive,
+    last_logits,
+    token_losses,
+    token_mean,
+    with_loss,
+)
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -120,6 +129,92 @@ def case_adversarial_training_calls_the_step_twice():
 
     (model := make_model("llama")).accepts_loss_kwargs = False
     compare(model, meant, whole=False, kind=Adversarial, rows=ROWS[:16], tolerance=1e-4)
+
+
+def case_an_override_finds_the_whole_window_after_its_last_backward():
+    def clipping(base, asks):
+        class Blind(base):
+            def training_step(self, *args):
+                loss = super().training_step(*args)
+                return self.clip() or loss
+
+            def clip(self):
+                for param in self.model.parameters():
+                    param.grad.clamp_(-0.02, 0.02)
+
+        class Asking(Blind):
+            def clip(self):
+                return self.accelerator.sync_gradients and super().clip()
+
+        return Asking if asks else Blind
+
+    # With 20 rows, one rank has no batch in the last window. With 14, it has fewer microbatches.
+    for steps, count, options in [(2, 20, {}), (1, 14, {}), (2, 16, FSDP)]:
+        oracle, fault = oracle_of(model := make_model("llama"), None), above_two_rows if steps == 1 else None
+        oracle.optimizer.register_step_pre_hook(
+            lambda *_, own=oracle.model: torch.nn.utils.clip_grad_value_(own.parameters(), 0.02)
+        )
+        options = options | {"gradient_accumulation_steps": steps, "max_grad_norm": 0.0}
+        with accelerate_as_on_gpus():
+            trainer = make_trainer(model, clipping(Trainer, asks=steps > 1), ROWS[:count], **options)
+            fault and fault(model)
+            trainer.train()
+        for start in range(0, count, 8 * steps):
+            oracle.step(collate(ROWS[:count][start : start + 8 * steps]))
+        oracle.assert_same_change(weights_of(model), 1e-4)
+        assert not fault or trainer.last_report.microbatch == 2
+
+
+def case_sync_gradients_holds_once_in_a_window():
+    class Averaging(Trainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            seen.append(self.accelerator.sync_gradients)
+            if self.accelerator.sync_gradients:
+                self.accelerator.reduce(loss)
+            return loss
+
+    seen = []
+    compare(make_model("llama"), token_mean, whole=True, kind=Averaging, rows=ROWS[:12])
+    assert seen == [False, True]
+
+
+def case_num_items_in_batch_is_what_stock_would_pass():
+    def of_some_labels(model, batch, trainer, items):
+        labels = batch["labels"].masked_fill(batch["labels"] % 2 == 0, -100)
+        return transformers.Trainer.compute_loss(trainer, model, batch | {"labels": labels}, num_items_in_batch=items)
+
+    def without_labels(model, batch, _=None, items=None):
+        errors = model(input_ids=batch["input_ids"]).logits.square().mean(-1)
+        return errors.mean() if items is None else errors.sum() / items
+
+    def insisting(model, batch, _, items):
+        return token_losses(model, batch).sum() / items
+
+    side_by_side(lambda kind: make_trainer(make_model("llama"), with_loss(of_some_labels, kind), ROWS[:16]))
+    rows = [{"input_ids": row["input_ids"][:2]} for row in ROWS[:12]]
+    options = {"rows": rows, "collate": transformers.default_data_collator}
+    compare(make_model("llama"), without_labels, whole=True, kind=with_loss(without_labels), **options)
+    (model := make_model("llama")).accepts_loss_kwargs = False
+    compare(model, token_mean, whole=True, kind=with_loss(insisting), rows=ROWS[:16])
+
+
+def case_an_optimizer_that_moves_the_weights_to_train_survives_a_retry():
+    class Free(torch.optim.SGD):
+        offset = 0.0
+
+        @torch.no_grad()
+        def train(self, offset=0.05):
+            for param in self.param_groups[0]["params"]:
+                param += offset - self.offset
+            self.offset = offset
+
+    def make(kind):
+        model = make_model("llama")
+        above_two_rows(model) if kind is Trainer else None
+        return make_trainer(model, kind, ROWS[:16], {"optimizers": (Free(model.parameters(), lr=0.1), None)})
+
+    side_by_side(make)
 
 
 def case_an_override_may_leave_a_batch_out_or_run_a_plain_backward():

@@ -5,7 +5,12 @@ from truestep._compat.framework_names import ACCELERATE, LIGHTNING
 from truestep._compat.names import Owner, names
 from truestep._compat.torch_names import TORCH
 
-OPTIMIZER = Owner(TORCH, "torch.optim.optimizer:Optimizer", names("override", "load_state_dict", "hint"))
+OPTIMIZER = Owner(TORCH, "torch.optim.optimizer:Optimizer", names("override", "state_dict load_state_dict", "hint"))
+LOAD_PLANNER = Owner(
+    TORCH,
+    "torch.distributed.checkpoint.default_planner:DefaultLoadPlanner",
+    names("override", "set_up_planner resolve_tensor commit_tensor", "hint"),
+)
 # Dynamo does not inline a function that has it.
 DYNAMO = Owner(TORCH, "torch._dynamo.symbolic_convert", names("create", "_torchdynamo_disable", "hint"))
 

@@ -29,6 +29,7 @@ CALLBACK_HANDLER = Owner(
 ACCELERATE = Library("accelerate", "1.16")
 
 ACCELERATOR = Owner(ACCELERATE, "accelerate.accelerator:Accelerator", names("patch", "backward"))
+GRADIENT_STATE = Owner(ACCELERATE, "accelerate.state:GradientState", names("patch", "sync_gradients", "sometimes"))
 SAMPLER_SHARD = Owner(
     ACCELERATE, "accelerate.data_loader:BatchSamplerShard", names("patch", "even_batches", "sometimes")
 )

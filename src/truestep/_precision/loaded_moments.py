@@ -1,11 +1,14 @@
 """The optimizer's moments as they were saved, for a Step that is built after they were loaded.
 
-torch rounds a loaded state to the weights' dtype. What it rounds is kept in host memory until the next step.
+torch rounds a loaded state to the weights' dtype, in `load_state_dict` or as `torch.distributed.checkpoint` reads into
+it. What it rounds is kept in host memory until the next step.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +19,9 @@ from truestep._compat.extending import extend
 from truestep._torch import dtensor, step_hooks
 from truestep._torch.dynamo import eager
 
-_ATTRIBUTE = "_truestep_loaded_moments"
+_ATTRIBUTE, _OWNERS = "_truestep_loaded_moments", "_truestep_owners"
+# By their ids, the optimizers whose state has been asked for, as it is before a checkpoint is read into it.
+_asked: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
 
 
 class _Kept:
@@ -38,10 +43,69 @@ def _load_state_dict(load: Callable[..., None], optimizer: torch.optim.Optimizer
         for name, saved in _tensors(state_dict.get("state", {}).get(key)):
             loaded = state.get(name)
             if isinstance(loaded, torch.Tensor) and saved.is_floating_point() and saved.itemsize > loaded.itemsize:
-                if _ATTRIBUTE not in vars(optimizer):
-                    vars(optimizer)[_ATTRIBUTE] = _Kept(optimizer)
-                kept = vars(optimizer)[_ATTRIBUTE].values.setdefault(id(param), {})
-                kept[name] = dtensor.local(saved).detach().to("cpu", copy=True)
+                _kept_for(optimizer, param)[name] = dtensor.local(saved).detach().to("cpu", copy=True)
+
+
+def _kept_for(optimizer: torch.optim.Optimizer, param: torch.Tensor) -> dict[str, torch.Tensor]:
+    if _ATTRIBUTE not in vars(optimizer):
+        vars(optimizer)[_ATTRIBUTE] = _Kept(optimizer)
+    kept: _Kept = vars(optimizer)[_ATTRIBUTE]
+    return kept.values.setdefault(id(param), {})
+
+
+@eager
+def _state_dict(state_dict: Callable[..., Any], optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if step_hooks.has_hooks(optimizer):
+        _asked[id(optimizer)] = optimizer
+    return state_dict(optimizer, *args, **kwargs)
+
+
+def _set_up_planner(set_up: Callable[..., None], planner: Any, *args: Any, **kwargs: Any) -> None:
+    """Note whose state each narrow tensor is. A planner that resolves or commits in its own way is left alone."""
+    set_up(planner, *args, **kwargs)
+    default = sys.modules[extended_names.LOAD_PLANNER.module].DefaultLoadPlanner
+    methods = (planner.resolve_tensor, default.resolve_tensor), (planner.commit_tensor, default.commit_tensor)
+    is_default = all(getattr(own, "__func__", None) is theirs for own, theirs in methods)
+    vars(planner)[_OWNERS] = {
+        _place(dtensor.local(value)): (optimizer, param, name)
+        for optimizer in (list(_asked.values()) if is_default and planner.metadata is not None else ())
+        for param, state in optimizer.state.items()
+        for name, value in _tensors(state)
+        if _is_narrow(value) and dtensor.has_memory(dtensor.local(value))
+    }
+
+
+def _resolve_tensor(resolve: Callable[..., torch.Tensor], planner: Any, read_item: Any) -> torch.Tensor:
+    kept = _kept_part(planner, read_item)
+    return resolve(planner, read_item) if kept is None else kept
+
+
+def _commit_tensor(commit: Callable[..., None], planner: Any, read_item: Any, tensor: torch.Tensor) -> None:
+    if _kept_part(planner, read_item) is not None:
+        planner.transform_tensor(read_item, planner.lookup_tensor(read_item.dest_index)).detach().copy_(tensor)
+    commit(planner, read_item, tensor)
+
+
+def _kept_part(planner: Any, read_item: Any) -> torch.Tensor | None:
+    """Where to read a piece of an optimizer's state that was saved wider than it is now. None for any other."""
+    if not (owners := vars(planner).get(_OWNERS)):
+        return None
+    target = planner.lookup_tensor(read_item.dest_index)
+    if not dtensor.has_memory(target) or not target.numel() or _place(target) not in owners:
+        return None
+    dtype = planner.metadata.state_dict_metadata[read_item.storage_index.fqn].properties.dtype
+    if not dtype.is_floating_point or dtype.itemsize <= target.itemsize:
+        return None
+    optimizer, param, name = owners[_place(target)]
+    kept = _kept_for(optimizer, param)
+    if name not in kept or (kept[name].shape, kept[name].dtype) != (target.shape, dtype):
+        kept[name] = target.detach().to("cpu", dtype)
+    part: torch.Tensor = planner.transform_tensor(read_item, kept[name])
+    return part
+
+
+def _place(tensor: torch.Tensor) -> object:
+    return dtensor.storage_of(tensor), tensor.storage_offset(), tensor.shape
 
 
 def put_back(optimizer: torch.optim.Optimizer, param: torch.Tensor) -> None:
@@ -61,7 +125,7 @@ def forget(optimizer: torch.optim.Optimizer) -> None:
 
 @contextlib.contextmanager
 def with_room(optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[None]:
-    """Around a load by `torch.distributed.checkpoint`, which reads into the optimizer's own state and would round."""
+    """Around a load by `torch.distributed.checkpoint`, which may read into copies of the state and would round."""
 
     def widened(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
         state = {
@@ -86,4 +150,10 @@ def _tensors(state: object) -> list[tuple[str, torch.Tensor]]:
     return [(name, value) for name, value in items if isinstance(value, torch.Tensor)]
 
 
-extend(extended_names.OPTIMIZER, load_state_dict=_load_state_dict)
+extend(extended_names.OPTIMIZER, state_dict=_state_dict, load_state_dict=_load_state_dict)
+extend(
+    extended_names.LOAD_PLANNER,
+    set_up_planner=_set_up_planner,
+    resolve_tensor=_resolve_tensor,
+    commit_tensor=_commit_tensor,
+)

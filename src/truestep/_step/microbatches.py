@@ -47,9 +47,9 @@ def run(
         for index, microbatch in enumerate(microbatches):
             call_log.check()
             is_quiet = len(call_log.calls) == calls_before and not call_log.reached_outside
-            if index >= max(passes.real, 1) and is_quiet and not plan.always_pads:
+            if index >= max(passes.real, 1) and is_quiet and not (plan.always_pads or plan.needs_last_turn):
                 return  # Padding is only there to answer collectives.
-            last = index == len(microbatches) - 1
+            last, plan.turn = index == len(microbatches) - 1, passes.turn(index, len(microbatches))
             for engine in plan.engines:
                 engine.before_microbatch(last=last)
             # Until a context has been left once, there is no telling whether it communicates after the backward.

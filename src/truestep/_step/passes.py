@@ -20,7 +20,7 @@ from truestep._recovery.intercept import Call, CallLog
 from truestep._recovery.snapshot import Snapshot
 from truestep._recovery.watch import OperatorWatch
 from truestep._step.context import Context, entered
-from truestep._step.plan import StepPlan
+from truestep._step.plan import StepPlan, Turn
 from truestep._torch import aliases
 from truestep._torch.graph import nodes_behind
 from truestep._torch.profiler import label
@@ -94,6 +94,11 @@ class Passes:
         if self._declarations.watching:
             self._declarations.used = set(self.call_log.members.values())
         self._undo_padding()
+
+    def turn(self, index: int, count: int) -> Turn:
+        """A probe's microbatches have different weights, so each stands alone."""
+        alone = self._watch == Watch.PROBING
+        return Turn(first=alone or index == 0, last=alone or index == count - 1, real=index < self.real)
 
     def _refuse_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         trained = set(map(id, self._plan.trained.params)) if self._training else ()

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -32,6 +33,14 @@ _WATCHED: Sequence[Callable[[torch.Tensor], object]] = (
     *map(operator.attrgetter, ("dtype", "grad_dtype")),
     *(torch.Tensor.get_device, torch.Tensor.numel, torch.Tensor.stride),
 )
+
+
+class Turn(NamedTuple):
+    """A microbatch's place among those of an attempt. One that is not `real` is padding."""
+
+    first: bool
+    last: bool
+    real: bool
 
 
 class StepPlan:
@@ -68,6 +77,8 @@ class StepPlan:
         self.in_trial = False
         # While the user's function runs: it may hand its result to this, to go on after the backward.
         self.finish_microbatch: Callable[[object], None] | None = None
+        # That of the microbatch under way, and whether the last must run even if it is padding.
+        self.turn, self.needs_last_turn = Turn(first=True, last=True, real=True), False
         self._read_wrappers()
         # The ids of the optimizers' parameters that loss_fn was seen to thaw. They stay in the plan.
         self._thawed_by_loss: set[int] = set()

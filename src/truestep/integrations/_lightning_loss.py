@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,6 +20,17 @@ _MOVES = ("ToCopy", "Clone", "Alias", "View", "UnsafeView", "Reshape", "Squeeze"
 # These pick terms, or change each by a constant.
 _MASKS = ("Mul", "Div", "Add", "Sub", "MaskedFill", "Index", "MaskedSelect", "Where", "Slice", "Gather")
 _SMOOTHING = ["Sum", "MaskedFill", "Neg", "Sum"]
+# Reading each one waits for the device.
+_MOST_TERMS = 16
+
+# A node, and which of its forward's outputs is meant.
+Edge: TypeAlias = tuple[Any, int]
+
+
+class _Scaled(NamedTuple):
+    edge: Edge
+    factor: float
+    divisor: float | None
 
 
 class Reading(NamedTuple):
@@ -30,22 +42,49 @@ class Reading(NamedTuple):
     kind: str = ""
 
 
-def read(loss: torch.Tensor) -> Reading:
-    """It has a count where one mean of errors or cross-entropies, by torch or by hand, is all of the loss."""
-    node: Any = loss.grad_fn if type(loss) is torch.Tensor else None
-    factor, divisor = 1.0, None
-    while node is not None and len(inputs := _inputs(node)) == 1:
+def read(loss: torch.Tensor, known: Mapping[Edge, float]) -> Reading:
+    """It has a count where each of its terms is a mean of errors or cross-entropies, by torch or by hand.
+
+    `known` has the counts of compiled models' losses. Terms add up together while their counts keep in proportion.
+    """
+    first = _skip_constants(_Scaled(edge_of(loss) if type(loss) is torch.Tensor else (None, 0), 1.0, None))
+    unread, pending, terms = Reading(None, first.factor / (first.divisor or 1)), [first], list[Reading]()
+    while pending:
+        (node, _), factor, divisor = scaled = pending.pop()
+        if node is None or len(pending) + len(terms) >= _MOST_TERMS:
+            return unread
+        if _kind(node) in ("Add", "Sub") and len(_inputs(node)) == 2:
+            pending += [_skip_constants(scaled._replace(edge=edge)) for edge in node.next_functions[::-1]]
+            continue
+        if scaled.edge in known:
+            term: Reading | None = Reading(known[scaled.edge], by := factor / (divisor or 1), f"labels {by:.6g}")
+        else:
+            term = _reduction(node, factor, divisor)
+        if term is None or term.counted is None or not 0 <= term.counted < math.inf:
+            return unread
+        terms.append(term)
+    counts = [term.counted or 0.0 for term in terms]
+    if any(counts) and not all(counts):
+        return unread
+    kinds = (f"{term.kind} {count / (counts[0] or 1):.6g}" for term, count in zip(terms, counts, strict=True))
+    return terms[0]._replace(kind=" + ".join(kinds))
+
+
+def edge_of(loss: torch.Tensor) -> Edge:
+    return loss.grad_fn, loss.output_nr
+
+
+def _skip_constants(scaled: _Scaled) -> _Scaled:
+    edge, factor, divisor = scaled
+    while (node := edge[0]) is not None and len(_inputs(node)) == 1:
         kind = _kind(node)
         if kind in ("Mul", "Div") and (constant := _constant(node)) is not None:
             # The division that is nearest to the sum is the one by its count.
             factor, divisor = (factor * constant, divisor) if kind == "Mul" else (factor / (divisor or 1), constant)
         elif kind not in ("Add", *_MOVES) and not (kind in _REDUCTIONS and not _input_shape(node)):
             break
-        node = inputs[0]
-    reading = None if node is None else _reduction(node, factor, divisor)
-    if reading is None or not 0 <= (reading.counted or 0) < math.inf:
-        return Reading(None, factor / (divisor or 1))
-    return reading
+        edge = next(each for each in node.next_functions if each[0] is not None)
+    return _Scaled(edge, factor, divisor)
 
 
 def _reduction(node: Any, factor: float, divisor: float | None) -> Reading | None:

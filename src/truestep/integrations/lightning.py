@@ -33,7 +33,7 @@ from truestep._recovery.snapshot import Snapshot
 from truestep._recovery.tensors import Writes
 from truestep._step.state import Counters
 from truestep._torch.dynamo import as_in_caller, eager
-from truestep.integrations import _lightning_loss, _loss_graph
+from truestep.integrations import _lightning_compiled, _lightning_loss, _loss_graph
 from truestep.integrations._lightning_window import Window
 from truestep.policies._base import whole_number
 
@@ -46,9 +46,9 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 class TruestepPrecision(FSDPPrecision):
     """Weighs batches by their counts, clips by the whole model's norm, and skips non-finite steps on all ranks.
 
-    It takes the place of the Trainer's `precision=`, and logs `grad_norm`. The count is read from a loss that is one
-    mean of cross-entropies or errors, and the batches of any other weigh alike. To recover from running out of memory,
-    use `Step` under manual optimization.
+    It takes the place of the Trainer's `precision=`, and logs `grad_norm`. The count is read from a loss that is made
+    of means of cross-entropies or errors, and the batches of any other weigh alike. To recover from running out of
+    memory, use `Step` under manual optimization.
 
     Args:
         precision: As for the Trainer.
@@ -143,10 +143,11 @@ class TruestepPrecision(FSDPPrecision):
             if module.trainer.world_size > 1 and self._watched_epoch != module.current_epoch:
                 self._watched_epoch, training_step = module.current_epoch, self._repeats.watched(training_step)
                 stack.enter_context(repeats.recording())
+            known = stack.enter_context(_lightning_compiled.noting_counts(module))
             # A batch that is all repeats is run all the same, as the other ranks wait for it.
             output = training_step(rest if part else batch, *args)
         if isinstance(loss := output.get("loss") if isinstance(output, Mapping) else output, torch.Tensor):
-            self._batch = _lightning_loss.read(loss), part
+            self._batch = _lightning_loss.read(loss, known), part
         return output
 
     def forward_context(self) -> contextlib.AbstractContextManager[Any]:

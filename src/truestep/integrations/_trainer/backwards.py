@@ -15,7 +15,8 @@ from truestep._compat import patch, wrap
 from truestep._reducers import Mean, Sum
 from truestep._step.plan import StepPlan
 from truestep._torch.graph import nodes_behind
-from truestep.integrations._trainer.weights import Weight
+from truestep.integrations._trainer.weights import Number, Weight
+from truestep.integrations._trainer.whole_gradients import WholeGradients
 
 Weigh = Callable[[torch.Tensor], Weight]
 _GRADIENT = torch.Tensor.grad
@@ -75,9 +76,14 @@ class ByStep(TorchFunctionMode):
 
 
 def apart(
-    accelerator: Any, training_step: Callable[[], object], weigh: Weigh, plan: StepPlan, scale: float
+    accelerator: Any,
+    training_step: Callable[[], object],
+    weigh: Weigh,
+    plan: StepPlan,
+    scale: float,
+    whole: WholeGradients | None,
 ) -> tuple[Mean | Sum | None, int]:
-    """It runs its own backwards, and finds the gradients of this microbatch alone. Also returns how many it ran.
+    """It runs its own backwards, and finds this microbatch's gradients, or the `whole`. Also returns how many it ran.
 
     They are weighed afterwards, by the first loss's count. Shards hold the other ranks' too, so there it is before.
     """
@@ -85,10 +91,14 @@ def apart(
     losses: list[torch.Tensor] = []
     backward = torch.autograd.backward
 
+    def to_sum() -> Number:
+        return weights[0].factor / scale if weights and not plan.needs_every_backward else 1.0
+
     def scaled(loss: torch.Tensor, given: Any = None, *more: Any, **options: Any) -> None:
         weights[:] = weights or [weigh(loss)]
         losses.append(loss.detach())
-        with patch(torch.autograd, backward=backward):  # A checkpoint's own is scaled already.
+        around = contextlib.nullcontext() if whole is None else whole.around_backward(weights[0], to_sum())
+        with around, patch(torch.autograd, backward=backward):  # A checkpoint's own is scaled already.
             backward(loss * (weights[0].factor if plan.needs_every_backward else scale), given, *more, **options)
 
     def for_torch(loss: Any, given: Any = None, *more: Any, **options: Any) -> None:
@@ -102,10 +112,12 @@ def apart(
 
     with patch(accelerator, backward=for_accelerator), patch(torch.autograd, backward=for_torch):
         returned = training_step()
+    factor = to_sum()
+    if whole is not None:
+        whole.end_microbatch(weights[0] if weights else None, factor)
     if not weights:
         return None, 0
-    factor = weights[0].factor / scale
-    for param in () if plan.needs_every_backward else plan.hidden_from_loss:
+    for param in () if whole or plan.needs_every_backward else plan.hidden_from_loss:
         if param.grad is not None:
             param.grad = param.grad * (factor.to(param.device) if isinstance(factor, torch.Tensor) else factor)
     value = returned.detach() if isinstance(returned, torch.Tensor) and returned.numel() == 1 else _added(losses)

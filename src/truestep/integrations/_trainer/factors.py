@@ -35,9 +35,9 @@ class LossCode:
         # Stock's compute_loss makes up for the ranks by itself, if it runs.
         self._replaces_stock = bool(of_losses) and "compute_loss" not in of_losses
 
-    def multiplies_by_ranks(self, terms: list[Term], offered: torch.Tensor, ranks: int) -> bool:
+    def multiplies_by_ranks(self, terms: list[Term], offered: torch.Tensor | None, ranks: int) -> bool:
         """Whether a sum is divided by `num_items_in_batch / ranks`, in whatever order."""
-        if ranks == 1 or not any(map(_RANKS.search, self.names)):
+        if ranks == 1 or offered is None or not any(map(_RANKS.search, self.names)):
             return False
         # While that option is off, as it is for truestep's microbatches, a copy of stock's code has no such factor.
         could_be_merged = self._replaces_stock and "average_tokens_across_devices" not in self.names

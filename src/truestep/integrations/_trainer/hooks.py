@@ -54,6 +54,7 @@ def require_trainer() -> None:
     framework_names.TRAINER.require(transformers.Trainer)
     framework_names.REBALANCING_SAMPLER.require(transformers.trainer_pt_utils.BatchRebalanceSampler)
     framework_names.SAMPLER_SHARD.require()
+    framework_names.GRADIENT_STATE.require()
     framework_names.TRANSFORMERS.check_version()
     _loss_graph.require_names()
 

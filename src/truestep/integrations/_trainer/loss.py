@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from truestep._recovery.calls import on_all_ranks
 from truestep._reducers import Mean, Sum
 from truestep._report import Report
 from truestep.integrations import _counting
-from truestep.integrations._trainer import backwards
+from truestep.integrations._trainer import backwards, whole_gradients
 from truestep.integrations._trainer.factors import LossCode
 from truestep.integrations._trainer.stepping import Stepping
 from truestep.integrations._trainer.weighing import Form, Weighing
@@ -29,6 +29,7 @@ from truestep.integrations._trainer.window import Batch, Window, rows_of
 _TOPIC = "weighing a Trainer's window"
 # What the user's code may turn out to do.
 _RANKS, _STEPS, _GRADIENTS, _SEVERAL = "multiplies by ranks", "divides by steps", "needs gradients", "several backwards"
+_ITEMS = "needs a count that stock would not pass"
 
 
 class _StartAgain(Exception):
@@ -63,10 +64,13 @@ class WindowLoss:
         # The count under trial, and the window's items for each of its batches.
         self._trying: Count | None = None
         self._mean_items = 1.0
+        self._knows_its_turn = "sync_gradients" in self.code.names
+        self._whole: whole_gradients.WholeGradients | None = None
 
     @on_all_ranks(lambda loss: loss.stepping.current().layout._control)
     def take_step(self, training_step: Callable[..., object], is_stock: bool, batches: list[Any]) -> Report:
         self._training_step, self._is_stock = training_step, is_stock
+        self.stepping.start_training()
         count, control = self.weighing.count, self.stepping.current().layout._control
         window = tuple(Batch(inputs, position) for position, inputs in enumerate(batches))
         while True:
@@ -140,9 +144,10 @@ class WindowLoss:
         counts = self._counts(batch, count)
         run = functools.partial(self._training_step, batch.inputs, counts.offered)
         weigh = functools.partial(self._weigh, news, batch, counts, count)
-        with self._as_if_alone():
+        whole = self._whole_gradients()
+        with self._as_if_alone(), self._noting_a_missed_count(news, counts):
             if _GRADIENTS in self._habits:
-                result, number = backwards.apart(trainer.accelerator, run, weigh, step._plan, step._state.scale)
+                result, number = backwards.apart(trainer.accelerator, run, weigh, step._plan, step._state.scale, whole)
                 self._note(news, _SEVERAL, lambda: number > 1)
             else:  # Stock's does nothing after its backward, which can then overlap with the reduction.
                 by_step = backwards.ByStep(step._plan, weigh, later=self._is_stock)
@@ -152,20 +157,48 @@ class WindowLoss:
             raise _StartAgain
         return result or (Sum(0.0) if count == "sum" else Mean(0.0, 0))
 
+    def _whole_gradients(self) -> whole_gradients.WholeGradients | None:
+        """For code that means the window's: it asks whether its batch is the last, or a window has one batch."""
+        step = self.stepping.current()
+        plan, means_all = step._plan, self._knows_its_turn or self._trainer.args.gradient_accumulation_steps == 1
+        if plan.turn.first:
+            self._whole = None
+            if _GRADIENTS in self._habits and means_all and whole_gradients.can_be_shown(plan):
+                self._whole = whole_gradients.WholeGradients(plan, step._state.scale, keeps=self._knows_its_turn)
+        plan.needs_last_turn = self._knows_its_turn or self._whole is not None
+        return self._whole
+
+    @contextlib.contextmanager
+    def _noting_a_missed_count(self, news: _News, counts: Counts) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, TypeError) as error:
+            if counts.offered is not None or "NoneType" not in str(error):
+                raise
+            news.habits.append(_ITEMS)
+            raise _StartAgain from error
+
     def _as_if_alone(self) -> contextlib.ExitStack:
         trainer, stack = self._trainer, contextlib.ExitStack()
         stack.enter_context(patch(trainer, current_gradient_accumulation_steps=1, loss_is_scaled_for_ga=True))
         stack.enter_context(patch(trainer.args, average_tokens_across_devices=False))
+        plan = self.stepping.current()._plan
+        # Code that needs the gradients and cannot be shown them all is right only if it treats each microbatch alike.
+        if self._knows_its_turn and (self._whole is not None or _GRADIENTS not in self._habits):
+            stack.enter_context(patch(trainer.accelerator.gradient_state, sync_gradients=plan.turn.last))
         if _STEPS in self._habits:  # Otherwise it may serve a schedule.
             stack.enter_context(patch(trainer.args, gradient_accumulation_steps=1))
         return stack
 
     def _items(self, inputs: Any) -> torch.Tensor:
-        trainer, labels = self._trainer, _counting.labels_of(inputs)
-        stock_counts = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
-        if labels is not None and labels.is_floating_point() and stock_counts:
+        labels = _counting.labels_of(inputs)
+        if labels is not None and labels.is_floating_point() and self._stock_counts(inputs):
             return (labels != _counting.IGNORED).sum()
         return _counting.count_labels(inputs, shifted=self._shifted)
+
+    def _stock_counts(self, inputs: Any) -> bool:
+        is_taken = self._trainer.model_accepts_loss_kwargs or self._trainer.compute_loss_func is not None
+        return is_taken and _counting.labels_of(inputs) is not None
 
     def _counts(self, batch: Batch, count: Count) -> Counts:
         """Where batches weigh the same, each is offered their mean: what it divides by that still counts exactly."""
@@ -173,12 +206,13 @@ class WindowLoss:
         items = torch.tensor(self._mean_items * batch.share) if count == "each" else self._items(inputs).clamp(min=1)
         items, labels = items.to(args.device), _counting.labels_of(inputs)
         has_sequences = labels is not None and not labels.is_floating_point() and labels[0].numel() > 1
+        offered = items * args.world_size if _RANKS in self._habits else items
         return Counts(
             rows=_counting.count_rows(inputs),
             labels=_counting.count_labels(inputs, shifted=self._shifted),
             other_labels=_counting.count_labels(inputs, shifted=not self._shifted),
             items=items,
-            offered=items * args.world_size if _RANKS in self._habits else items,
+            offered=offered if _ITEMS in self._habits or self._stock_counts(inputs) else None,
             generates=self._generates and has_sequences,
         )
 

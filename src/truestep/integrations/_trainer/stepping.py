@@ -110,6 +110,11 @@ class Stepping:
             self._build()
             self.renew()
 
+    def start_training(self) -> None:
+        """A schedule-free optimizer moves the weights for this. Within an attempt, a retry would put them back."""
+        if callable(train := getattr(self._trainer.optimizer, "train", None)):
+            train()
+
     def end_step(self) -> None:
         """Stock clears the model's gradients only, so a later callback may step the others."""
         while self._unstepped is not None and self._unstepped.left:

@@ -40,9 +40,9 @@ class Counts(NamedTuple):
     # The rows again where there are no integer labels.
     labels: torch.Tensor
     other_labels: torch.Tensor
-    # What stock would pass as `num_items_in_batch` if this were all, and the tensor that was passed.
+    # What stock would count for `num_items_in_batch` if this were all, and what was passed.
     items: torch.Tensor
-    offered: torch.Tensor
+    offered: torch.Tensor | None
     # Whether it is a batch of sequences for a model that generates.
     generates: bool
 
@@ -66,12 +66,17 @@ class Reading:
     @functools.cached_property
     def _is_offered(self) -> bool:
         offered, items = self._counts.offered, self._counts.items
-        return any(term.is_divided_by(offered) or term.is_divided_by(items) for term in self.terms)
+        return offered is not None and any(term.is_divided_by(by) for term in self.terms for by in (offered, items))
 
     @functools.cached_property
     def count(self) -> Number | None:
         if self._targets and (self._is_offered or any(term.is_entropy and term.is_mean for term in self.terms)):
-            return functools.reduce(torch.maximum, self._targets)
+            targets = functools.reduce(torch.maximum, self._targets)
+            if any(term.is_entropy and term.is_mean for term in self.terms):
+                return targets
+            # The targets mend a wrong shift. A sum over only some of the labels is still divided by them all.
+            labels, other_labels = self._counts.labels.to(self._device), self._counts.other_labels.to(self._device)
+            return torch.where(targets == other_labels, targets, labels)
         if self._is_fused or self._is_offered:
             return self._counts.items
         return next((count for term in self.terms if (count := term.count()) is not None), None)

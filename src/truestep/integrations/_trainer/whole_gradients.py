@@ -1,0 +1,100 @@
+"""Showing an overriding `training_step` the whole window's gradients, after the last backward as stock does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from truestep._engines.base import optimizer_engines
+from truestep._step.plan import StepPlan
+from truestep.integrations._trainer.weights import Number, Weight
+
+_Gradients = dict[torch.Tensor, torch.Tensor]
+
+
+def can_be_shown(plan: StepPlan) -> bool:
+    """Whether each gradient is on its parameter, and either FSDP2's or a plain part of a sum over all ranks."""
+    local_params = plan.layout._local.local_params
+    is_plain = (each.is_in_unit or not (each.spread or each.sharded or each.partial) for each in local_params)
+    has_sparse = any(each.sparse for each in local_params)
+    return all(is_plain) and not (has_sparse or plan.flat_units or optimizer_engines(plan.engines))
+
+
+class WholeGradients:
+    """Keeps the sums from the Step until the last microbatch, whose code may then clip them, or do anything else.
+
+    What the code does to an earlier microbatch's gradients is dropped, as the last does it to all, unless it `keeps`.
+    """
+
+    def __init__(self, plan: StepPlan, scale: float, *, keeps: bool) -> None:
+        self._plan, self._scale, self._keeps = plan, scale, keeps
+        self._sums: _Gradients = {}
+        self._count: Number = 0.0
+        # As the present microbatch's latest backward has left them.
+        self._untouched: _Gradients | None = None
+        # Of all ranks, from the last microbatch's first backward on: the count, and how many of them do not pad.
+        self._totals: tuple[float, float] | None = None
+
+    @contextlib.contextmanager
+    def around_backward(self, weight: Weight, to_sum: Number) -> Iterator[None]:
+        """`to_sum` turns the gradients of this backward into terms of the window's sum."""
+        if not self._plan.turn.last:
+            yield
+            if not self._keeps:
+                self._untouched = {param: grad.clone() for param, grad in self._gradients().items()}
+            return
+        shown = self._take()
+        yield
+        self._show(weight, to_sum, shown)
+
+    def end_microbatch(self, weight: Weight | None, to_sum: Number) -> None:
+        """`weight` is None if there was no backward."""
+        if not self._plan.turn.last:
+            touched, untouched, self._untouched = self._take(), self._untouched, None
+            self._add(untouched or touched, weight, to_sum)
+            return
+        if self._totals is None:
+            self._show(None, to_sum, {})
+        assert self._totals is not None
+        (count, ranks), copied = self._totals, set(self._plan.accumulated_by_autograd)
+        for param, grad in self._gradients().items():  # The Step adds up the copies, and divides by the count.
+            param.grad = grad * (count / self._scale / (max(ranks, 1) if param in copied else 1))
+
+    def _add(self, gradients: _Gradients, weight: Weight | None, to_sum: Number) -> None:
+        if self._plan.turn.real:
+            self._count = self._count + (0.0 if weight is None or weight.over is None else weight.over)
+            for param, grad in gradients.items():
+                term = grad * (to_sum.to(grad.device) if isinstance(to_sum, torch.Tensor) else to_sum)
+                self._sums[param] = self._sums[param].add_(term) if param in self._sums else term
+
+    def _show(self, weight: Weight | None, to_sum: Number, shown: _Gradients) -> None:
+        """A collective, as stock's last backward is."""
+        plan = self._plan
+        self._add(self._take(), weight, to_sum)
+        sums, copied, self._sums = self._sums, plan.accumulated_by_autograd, {}
+        facts = [float(self._count), plan.turn.real, *(param in sums for param in copied)]
+        if plan.layout._control.size > 1:
+            dist.all_reduce(summed := torch.tensor(facts, device=plan.layout._copies.device, dtype=torch.float64))
+            facts = summed.tolist()
+            for param in (param for param, is_used in zip(copied, facts[2:], strict=True) if is_used):
+                own = sums.get(param)
+                sums[param] = torch.zeros_like(param, dtype=plan.trained.dtypes.kept(param)) if own is None else own
+                sums[param] = sums[param].contiguous()
+                dist.all_reduce(sums[param])
+        # Plain sums have no count.
+        count, _ = self._totals = self._totals or (facts[0] or 1.0, facts[1])
+        for param in sums.keys() | shown.keys():
+            new = sums[param].mul_(self._scale / count) if param in sums else 0
+            param.grad = shown[param] + new if param in shown else sums[param]
+
+    def _gradients(self) -> _Gradients:
+        return {param: param.grad for param in self._plan.hidden_from_loss if param.grad is not None}
+
+    def _take(self) -> _Gradients:
+        gradients = self._gradients()
+        for param in gradients:
+            param.grad = None
+        return gradients

@@ -38,7 +38,7 @@ class Costs(NamedTuple):
 
 
 def costs_of(*, on_cpu: bool, gathers_weights: bool, skips_other_sequences: bool) -> Costs:
-    overhead = (48 if on_cpu else 512) * (2 if gathers_weights else 1)
+    overhead = ((64, 256) if on_cpu else (384, 640))[gathers_weights]
     return Costs(overhead, 0 if skips_other_sequences else 512 if on_cpu else 4096)
 
 

@@ -115,9 +115,9 @@ class Budget:
 
     def failed(self, tried: int, *, again: bool = False) -> None:
         """`again`: this batch has failed before."""
-        if 0 < self.fits < tried and self.calm < _BISECT_EVERY and not again:
-            self.size, self.fails, self.patience = self.fits, self.size, _LAST_PATIENCE
-        elif again or not self.size or 2 * tried <= self.size:
+        if 0 < self.fits < tried <= 4 * self.fits and not again:
+            self.size, self.fails, self.patience = self.fits, min(self.size, self.fails or self.fits), _LAST_PATIENCE
+        elif again or not self.fails or 2 * tried <= self.size:
             self.size, self.fails, self.patience = max(tried // 2, 1), tried, _FIRST_PATIENCE
         else:
             self.size = self.fails = max(int(_GIVING_WAY * min(tried, self.size)), 1)
@@ -132,9 +132,11 @@ class Budget:
         if memory_tight or not self.size or 2 * tried < self.size:
             return
         self.calm += 1
-        if not self.fails or self.fails < _CLOSE_ENOUGH * self.size:
-            if self.calm >= (self.patience if self.fails else 2):
-                self.fits, self.size, self.fails, self.calm = self.size, math.ceil(self.size / _GIVING_WAY), 0, 0
+        if not self.fails:  # Memory may have come back. What has fitted for a few steps only is not remembered.
+            self.size = math.ceil(self.size / _GIVING_WAY) if self.calm % 2 == 0 else self.size
+        elif self.fails < _CLOSE_ENOUGH * self.size:
+            if self.calm >= self.patience:
+                self.fits, self.fails, self.calm = self.size, 0, 1
         elif self.calm >= _BISECT_EVERY:
             self.fits, self.size, self.calm = self.size, math.isqrt(self.size * self.fails), 0
 

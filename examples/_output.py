@@ -1,5 +1,6 @@
 """What a run writes: its settings, its log, checkpoints that survive a kill, and the finished model."""
 
+import collections
 import contextlib
 import hashlib
 import importlib.util
@@ -90,7 +91,9 @@ class Output:
         file = stack.enter_context(self._log.open("a+b"))
         file.seek(0)
         file.truncate(sum(map(len, file.readlines()[:start])))  # Steps after the checkpoint are taken again.
-        say("step      loss       norm  tokens  microbatch  retries")
+        say("step      loss       norm  tokens  padded  computed  microbatch  retries")
+        totals = collections.Counter()
+        stack.callback(_say_savings, totals)
         bar = stack.enter_context(tqdm(initial=start, total=self._args.steps, unit="step", disable=None))
         stack.enter_context(logging_redirect_tqdm())
 
@@ -102,7 +105,9 @@ class Output:
                     board.add_scalar(name, value, number)
                 board.flush()
             numbers = f"{report.loss:9.6f} {report.grad_norm:10.6f} {report.count:7.0f}"
-            say(f"{number:4} {numbers} {report.microbatch:11} {report.retries:8}")
+            totals.update(report.metrics, tokens=report.count)
+            sizes = "{padded_tokens:7.0f} {computed_tokens:9.0f}".format(**report.metrics)
+            say(f"{number:4} {numbers} {sizes} {report.microbatch:11} {report.retries:8}")
             bar.set_postfix(loss=report.loss, norm=report.grad_norm, refresh=False)
             bar.update()
 
@@ -137,6 +142,13 @@ class Output:
                 shutil.rmtree(self._partial)
         with together(), _on_disk(f"write {self._partial}"):
             dcp.save(state, checkpoint_id=self._partial)
+
+
+def _say_savings(totals):
+    real, padded, computed = (totals[name] for name in ("tokens", "padded_tokens", "computed_tokens"))
+    if computed < padded:
+        saved = f"{(padded - computed) / (padded - real):.0%} of the padding was saved"
+        say(f"Computed {computed:,.0f} of the padded batches' {padded:,.0f} tokens: {saved}.")
 
 
 def _state(model, optimizer, step):

@@ -21,7 +21,7 @@ import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 
-from truestep import Mean, Pipeline, Step
+from truestep import Mean, Pipeline, Sequences, Step, Sum
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,13 +31,13 @@ def parse(argv):
     add, whole, positive = parser.add_argument, _job.at_least(0), _job.at_least(1)
     add("--out", type=Path, required=True, help="a new or empty folder that every rank can reach")
     add("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder (%(default)s)")
-    add("--data", type=Path, help="UTF-8 text, a row to a paragraph, or a .jsonl file (Python's own documentation)")
-    add("--field", default="text", help="where a JSON line has its text (%(default)s)")
+    add("--data", type=Path, help=".txt (a row to a paragraph), .jsonl, .json or .csv (Python's own documentation)")
+    add("--field", default="text", help="the JSON field or CSV column with the text (%(default)s)")
     add("--layout", choices=_layouts.NAMES, default="fsdp", help="how the ranks share the work (%(default)s)")
     add("--steps", type=positive, default=100, help="counted from the start, also when resuming (%(default)s)")
     add("--batch", type=positive, default=16, help="rows in a step, over all ranks (%(default)s)")
     add("--length", type=positive, default=128, help="longer rows are cut into several (%(default)s tokens)")
-    add("--microbatch", type=positive, help="the most rows in a forward pass (as many as fit)")
+    add("--microbatch", type=positive, help="the most rows in a forward pass, unsorted (sorted and trimmed to fit)")
     add("--lr", type=_job.at_least(0.0), default=5e-5, help="AdamW's learning rate (%(default)s)")
     add("--clip", type=_job.at_least(0.0), default=1.0, help="the limit on the gradient's norm (%(default)s)")
     add("--precision", choices=DTYPES, default="fp32", help="of the weights; gradients are fp32 (%(default)s)")
@@ -53,7 +53,8 @@ def parse(argv):
 def token_loss(output, microbatch):
     labels = microbatch["labels"]
     total = cross_entropy(output.logits.float().flatten(0, 1), labels.flatten(), reduction="sum")
-    return Mean(total, count=(labels != -100).sum())
+    sizes = {"computed_tokens": Sum(labels.numel()), "padded_tokens": Sum(len(labels) * microbatch["width"])}
+    return Mean(total, count=(labels != -100).sum()), sizes
 
 
 def adamw(model, lr):
@@ -78,6 +79,7 @@ def train(args, device):
         optimizer,
         layout=placed.layout,
         microbatch=args.microbatch or "auto",
+        split=None if args.microbatch else Sequences("mask", ["tokens", "labels"]),
         clip=args.clip,
         grad_dtype=torch.float32,
         loss_scale="dynamic" if args.precision == "fp16" else None,

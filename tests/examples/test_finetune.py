@@ -31,7 +31,7 @@ RESUMED = [("fp32", "tp"), ("bf16", "fsdp"), ("fp16", "pp")]
 REFUSED = {
     "missing data": ({"data": "{home}/missing.txt"}, "No such file or directory: '{home}/missing.txt'"),
     "empty data": ({"data": "{home}/empty.txt"}, "empty.txt is empty"),
-    "malformed data": ({"data": "{home}/cut.jsonl"}, "cut.jsonl, line 2 is not a JSON object"),
+    "malformed data": ({"data": "{home}/cut.jsonl"}, "cut.jsonl, line 2 is not valid JSON"),
     "data on one rank only": ({"data": "{home}/rank{rank}.txt"}, "No such file or directory: '{home}/rank1.txt'"),
     "tp of another model": ({"model": "gpt_neox", "layout": "tp"}, "this one is gpt_neox. Use ddp"),
     "pp of another model": ({"model": "gpt_neox", "layout": "pp"}, "this one is gpt_neox. Use ddp"),
@@ -166,6 +166,13 @@ def test_four_ranks(home):
 def test_without_torchrun(home):
     _succeed(home, "alone", no_dropout=True, microbatch=2)
     assert_as_plain_training(home, "alone")
+    assert {step["microbatch"] for step in steps(home / "alone")} == {2}
+
+
+def test_the_padding_saved_is_printed(home, capsys):
+    (home / "uneven.txt").write_text("\n\n".join([" ".join(["w1"] * 30), *["w2 w3"] * 6]))
+    _succeed(home, "uneven", data=home / "uneven.txt", length=32, steps=1)
+    assert "Computed 78 of the padded batches' 210 tokens: 79% of the padding was saved." in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("two_ranks")

@@ -12,6 +12,9 @@ TEXTS = ["Café au lait,\n  twice.", "One\u2028line."]
 CLEAN = {
     "rows.txt": "Café au lait,\n  twice.\n\nOne\u2028line.\n",
     "rows.JSONL": '{"text": "Café au lait,\\n  twice.", "id": 1}\n\n{"text": "One\u2028line."}\n',
+    "lines.json": '{"text": "Café au lait,\\n  twice."}\n{"text": "One\u2028line."}\n',
+    "array.jsonl": '["Café au lait,\\n  twice.", "One\u2028line."]\n',
+    "array.json": '[\n  {"text": "Café au lait,\\n  twice.", "id": 1},\n\n  "One\u2028line."\n]\n',
 }
 SAVED = {
     "clean": lambda text: text,
@@ -37,8 +40,15 @@ def test_the_way_a_file_was_saved_does_not_matter(tmp_path, name, how):
         ("a.jsonl", b'{"text": " "}', "is empty"),
         ("a.txt", "tea\ncafé".encode("cp1252"), "not UTF-8.*position 7"),
         ("a.txt", "tea".encode("utf-16"), "not UTF-8"),
-        ("a.json", b'[{"text": "tea"}]', "line 1 is not a JSON object"),
-        ("a.jsonl", b'{"text": "tea"}\n\n{"text": "tea"},', "line 3 is not a JSON.*Extra data.*column 16"),
+        ("a.json", b'[{"text": "tea"}, {"body": "tea"}]', r"item 2 is not a JSON object.*fields are \['body'\]"),
+        ("a.json", b'[{"text": "tea"},\n', "not valid JSON.*line 2"),
+        ("a.json", b"[]", "is empty"),
+        ("a.csv", b"id,body\n1,tea", "needs one column 'text'.*'id,body'.*--field"),
+        ("a.csv", b"id,text\n1,tea\n2,tea, milk", "line 3 has 3 cells and the header 2"),
+        ("a.csv", b'text\n"tea\nmilk', "not valid CSV"),
+        ("a.csv", b"text\n", "is empty"),
+        ("a.parquet", b"PAR1", r"is a \.parquet file, and --data reads \.txt"),
+        ("a.jsonl", b'{"text": "tea"}\n\n{"text": "tea"},', "line 3 is not valid JSON.*Extra data.*column 16"),
         ("a.jsonl", b'{"body": "tea"}', "KeyError: 'text'.*--field"),
         ("a.jsonl", b'{"text": null}', "with text in 'text'.*NoneType"),
         ("a.jsonl", rb'{"text": "tea \ud83d"}', "surrogates not allowed"),
@@ -48,6 +58,14 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         _data.read(tmp_path / name)
+
+
+@pytest.mark.parametrize("how", ["clean", "byte order mark", "windows", "no last newline"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table(tmp_path, delimiter, how):
+    table = '"id"| Text \n1|"Café au lait,\n  twice."\n\n|\n2|\n3|One\u2028line.\n4|' + "long " * 40_000 + "text\n"
+    (tmp_path / "a.csv").write_bytes(SAVED[how](table.replace("|", delimiter)).encode())
+    assert _data.read(tmp_path / "a.csv") == [*TEXTS, "long " * 40_000 + "text"]
 
 
 def test_another_field(tmp_path):

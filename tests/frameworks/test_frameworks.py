@@ -37,6 +37,7 @@ SLOW = {
     "case_a_loss_that_gathers_rows_keeps_full_batches",
 }
 SLOW = {case for case in CASES if case.startswith("on_trainer") and case.partition(".")[2] in SLOW}
+SLOW.add("on_sequences.case_real_lengths")
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]
 
 

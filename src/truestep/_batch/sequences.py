@@ -66,6 +66,9 @@ class Sequences:
 class Refused(ValueError):
     """A trial has shown that `Sequences` would change the result. All ranks raise it, and nothing has moved."""
 
+    # The message without its remedy.
+    finding = ""
+
 
 class Traits(NamedTuple):
     # Its labels are another sequence than its inputs.

@@ -17,7 +17,7 @@ from truestep._batch.sequences import Refused
 from truestep._recovery.guard import Guard
 from truestep._step.run import Run
 from truestep._step.sequence_cut import SequenceCut
-from truestep._step.trial import COUPLES, TOPIC, PassFailed, Trial
+from truestep._step.trial import COUPLES, TOPIC, PassFailed, Trial, Way
 from truestep._step.verdicts import Finding, Outcome
 
 logger = logging.getLogger("truestep")
@@ -92,7 +92,8 @@ class _Trial(Trial):
 
         Their microbatches must then stay alike. So must these passes', since a mismatch would end the process.
         """
-        for narrow in (True, False):
+        for narrow, way in ((True, Way.NO_GRADIENTS), (False, self._way)):
+            self._way = way
             try:
                 one, two, again = (
                     self._traffic(functools.partial(cut.cutter.copies, n, narrow=narrow)) for n in (1, 2, 1)
@@ -106,7 +107,7 @@ class _Trial(Trial):
         pieces = self._value(self._guard.run(make, self._run.release))
         self._borrow(pieces)
         self._pass(pieces, None)
-        self._is_warm, data, log = True, set(self._plan.layout._global.data), self._call_log
+        data, log = set(self._plan.layout._global.data), self._call_log
         return {
             repr((call.op, call.args)) for call in log.calls if len(data.intersection(log.members[call.channel])) > 1
         }
@@ -171,4 +172,6 @@ def _refuse(finding: Finding, trial: _Trial, run: Run, cut: SequenceCut) -> None
         raise torch.OutOfMemoryError(
             f"Too few rows fit in memory to try whether Sequences may {what}. Pass check_cuts=False to trust it."
         )
-    raise Refused(f"Sequences cannot {what}. {finding.reason} {remedy}")
+    refusal = Refused(f"Sequences cannot {what}. {finding.reason} {remedy}")
+    refusal.finding = f"truestep cannot {what}. {finding.reason}"
+    raise refusal

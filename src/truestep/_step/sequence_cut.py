@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from truestep._batch import forms, row_order
-from truestep._batch.sequence_cutter import Change, SequenceCutter, costs_of
+from truestep._batch.sequence_cutter import Change, Costs, SequenceCutter, costs_of
 from truestep._batch.sequences import Sequences, Traits, traits_of
 from truestep._batch.sizer import Sizes
 from truestep._batch.token_rows import TokenRows
@@ -22,6 +22,14 @@ from truestep._torch.graph import Edges
 # The plan depends on these, as on a `Cut`'s limits.
 _LIMITS = ("keeps_shape", "forbidden")
 _IF_FINER, _NOW = 1, 2
+
+
+def costs_under(plan: StepPlan, traits: Traits) -> Costs:
+    return costs_of(
+        on_cpu=all(device.type == "cpu" for device in (plan.layout._copies.device, *plan.devices)),
+        gathers_weights=plan.gathers_weights,
+        skips_other_sequences=traits.skips_other_sequences,
+    )
 
 
 class SequenceCut(Cut):
@@ -60,11 +68,7 @@ class SequenceCut(Cut):
         if not self._are_agreed:
             keeps_shape = self._traits.goes_by_width or bool(self.verdict.mixes_ranks)
             self._limits = {"keeps_shape": int(keeps_shape), "forbidden": int(self.why_not() is not None)}
-        costs = costs_of(
-            on_cpu=all(device.type == "cpu" for device in (plan.layout._copies.device, *plan.devices)),
-            gathers_weights=plan.gathers_weights,
-            skips_other_sequences=self._traits.skips_other_sequences,
-        )
+        costs = costs_under(plan, self._traits)
         is_free = not any(self._limits.values())
         cutter = self.cutter = SequenceCutter(self._table, sequences, costs, sorts=is_free, parts=is_free)
         cutter.is_capped = not self.is_auto or sequences._ceiling > 0
@@ -124,6 +128,12 @@ class SequenceCut(Cut):
 
     def _pieces_here(self) -> int:
         return len(self.cutter.pieces)
+
+    @property
+    def largest(self) -> int:
+        """In tokens. An adapter's users count rows, also in the steps for which it has turned `Sequences` on."""
+        rows = max((len(piece.rows) for piece in self.cutter.pieces), default=0)
+        return rows if self.sequences._ceiling else super().largest
 
     def in_order(self, name: str, values: list[Any], microbatches: list[Any] | None = None) -> list[Any]:
         cutter, seen = self.cutter, self.verdict.results.setdefault(name, row_order.Seen())

@@ -24,6 +24,7 @@ from truestep._step.rehearsal import rehearse, with_gradients
 from truestep._step.results import LocalResults
 from truestep._step.run import Run
 from truestep._step.verdicts import Finding, Outcome
+from truestep._torch.dynamo import uncompiled
 
 T = TypeVar("T")
 TOPIC = "trying a cut"
@@ -35,7 +36,7 @@ COUPLES = "So the loss couples rows or goes by their position, or a field only l
 _BATCH_NORM = "The model has a BatchNorm in training mode, whose statistics are those of one microbatch."
 
 
-class _Way(enum.Enum):
+class Way(enum.Enum):
     PLAIN = enum.auto()
     SPILLED = enum.auto()
     NO_GRADIENTS = enum.auto()
@@ -61,7 +62,7 @@ class Trial:
         self.failure: Failure | None = None
         # Code that runs for the first time may draw what it then keeps, as a lazy layer does.
         self._is_warm = not self._any(run.is_first_call)
-        self._way = _Way.PLAIN if run.training else _Way.NO_GRADIENTS
+        self._way = Way.PLAIN if run.training else Way.NO_GRADIENTS
         self._borrowed, self._spent_graph = None, forms.spent_graph(run.cut.batch)
 
     def of(
@@ -79,7 +80,7 @@ class Trial:
                 if finding.outcome == Outcome.SAME_VALUES and turn is not None:
                     finding = self._of_pair(functools.partial(cutter.pair, rung, turn=None))
             except PassFailed as failed:
-                if failed.out_of_memory or (self._run.training and self._way == _Way.NO_GRADIENTS):
+                if failed.out_of_memory or (self._run.training and self._way == Way.NO_GRADIENTS):
                     continue
                 return Finding(Outcome.RAISES, failed.reason)
             return finding
@@ -89,14 +90,14 @@ class Trial:
 
     def of_values(self, pair: Callable[[], Pair]) -> Finding:
         """Without gradients, in which many more rows fit."""
-        self._way, self._thorough = _Way.NO_GRADIENTS, False
+        self._way, self._thorough = Way.NO_GRADIENTS, False
         try:
             return self._of_pair(pair)
         except PassFailed:
             return Finding(Outcome.UNTRIED)
 
     def runs_one_row(self, cutter: Cutter) -> bool:
-        self._way = _Way.PLAIN if self._run.training else _Way.NO_GRADIENTS
+        self._way = Way.PLAIN if self._run.training else Way.NO_GRADIENTS
         try:
             pieces = self._value(self._guard.run(lambda: cutter.pair(2, turn=0).parts[-1:], self._run.release))
             self._borrow(pieces)
@@ -105,17 +106,17 @@ class Trial:
             return False
         return True
 
-    def _rungs(self, size: int, unit: int) -> Iterator[tuple[int, _Way]]:
-        usual, groups = _Way.PLAIN if self._run.training else _Way.NO_GRADIENTS, size // unit
+    def _rungs(self, size: int, unit: int) -> Iterator[tuple[int, Way]]:
+        usual, groups = Way.PLAIN if self._run.training else Way.NO_GRADIENTS, size // unit
         may_spill = self._run.training and not self._any(self._plan.options.spill is False or not spill.is_possible())
         if groups > 1 or not may_spill:
             yield max(groups, 2) * unit, usual
         for power in range((groups - 1).bit_length() - 1, 0, -1):
             yield 2**power * unit, usual
         if may_spill:
-            yield 2 * unit, _Way.SPILLED
+            yield 2 * unit, Way.SPILLED
         if self._run.training and not self._quick:
-            yield 2 * unit, _Way.NO_GRADIENTS
+            yield 2 * unit, Way.NO_GRADIENTS
 
     def _of_pair(self, make: Callable[[], Pair]) -> Finding:
         pair = self._value(self._guard.run(make, self._run.release))
@@ -258,7 +259,7 @@ class Trial:
             return Finding(Outcome.SAME_VALUES)
         self.reached |= first.reached
         self.had_gradients |= first.has_gradient
-        return Finding(Outcome.SAME if first.has_gradient or self._way == _Way.NO_GRADIENTS else Outcome.SAME_VALUES)
+        return Finding(Outcome.SAME if first.has_gradient or self._way == Way.NO_GRADIENTS else Outcome.SAME_VALUES)
 
     def _explain(self, difference: str) -> str:
         return f"Between some rows run whole and the same rows in parts, {difference}. {COUPLES}"
@@ -280,7 +281,7 @@ class Trial:
         @contextlib.contextmanager
         def around(_: int) -> Iterator[None]:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(spill.Spill().saving() if way == _Way.SPILLED else contextlib.nullcontext())
+                stack.enter_context(spill.Spill().saving() if way == Way.SPILLED else contextlib.nullcontext())
                 stack.enter_context(noise.around_microbatch() if noise else contextlib.nullcontext())
                 yield
 
@@ -291,8 +292,8 @@ class Trial:
             passes = Passes(
                 plan, self._guard.call_log, snapshots, take, len(pieces), Watch.OPERATORS, around, run.context
             )
-            with with_gradients(way != _Way.NO_GRADIENTS):
-                with noise.held() if noise else contextlib.nullcontext():
+            with with_gradients(way != Way.NO_GRADIENTS):
+                with noise.held() if noise else uncompiled():
                     microbatches.run(self._fn, copies, plan, passes)
                 run.cut.put_in_order(results.joined, pieces)
                 found = evidence.of_pass(plan, noise or self._noise(0.5), results, snapshots[0], training=run.training)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
@@ -66,3 +67,8 @@ def expect_any_size(tensor: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor
     if "torch._dynamo" in sys.modules:
         torch._dynamo.maybe_mark_dynamic(tensor, [dim for dim in dims if tensor.size(dim) > 1])
     return tensor
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """For passes whose shapes will not come again."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()

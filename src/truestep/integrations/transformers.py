@@ -28,7 +28,7 @@ from truestep._report import Report
 from truestep._step.objective import Objective
 from truestep._step.step import Step
 from truestep.integrations import _counting, _loss_graph, _routers
-from truestep.integrations._trainer import hooks, saving
+from truestep.integrations._trainer import hooks, regrouping, saving
 from truestep.integrations._trainer.evaluation import Evaluation
 from truestep.integrations._trainer.loader import Filler, Loader
 from truestep.integrations._trainer.logs import Logs
@@ -58,7 +58,10 @@ def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
     def forward(microbatch: Mapping[str, Any]) -> tuple[Any, torch.Tensor, torch.Tensor]:
         if microbatch.get("labels") is None:
             raise ValueError("The batch has no 'labels'. Add a copy of input_ids, with -100 where there is padding.")
-        output = model(**microbatch)
+        is_packed = microbatch.get("position_ids") is not None and microbatch.get("attention_mask") is None
+        # With a cache, packed sequences attend to each other.
+        uses_cache = is_packed and inner is not None and getattr(inner.config, "use_cache", False)
+        output = model(**{"use_cache": False, **microbatch}) if uses_cache else model(**microbatch)
         loss = output["loss"] if isinstance(output, Mapping) else output[0]
         return output, loss, _counting.count_labels(microbatch, shifted=shifted)
 
@@ -96,6 +99,7 @@ class TrainerMixin(hooks.TrainerHooks):
 
     Args:
         step_options: Keywords for `Step`, such as `skip` or `grad_dtype`. `clip` replaces `max_grad_norm`.
+            `"split": None` keeps a causal language model's batches from being sorted and trimmed.
 
     Attributes:
         last_report: The `Report` of the latest step, or None before the first.
@@ -126,8 +130,9 @@ class TrainerMixin(hooks.TrainerHooks):
         hooks.require_trainer()
         self.last_report: Report | None = None
         self._truestep_options = dict(step_options or {})
-        if taken := sorted(self._truestep_options.keys() & {"model", "optimizer", "split", "rows"}):
+        if taken := sorted(self._truestep_options.keys() & {"model", "optimizer", "rows"}):
             raise ValueError(f"The Trainer sets Step's {taken[0]} itself. Remove it from step_options.")
+        regrouping.check(self._truestep_options)
         self._truestep: WindowLoss | None = None
         self._truestep_loader: Loader | None = None
         self._truestep_window: list[Any] = []
@@ -226,7 +231,8 @@ class TrainerMixin(hooks.TrainerHooks):
             generates = (inner := _pretrained(self.model)) is not None and inner.can_generate()
             stepping, shifted = Stepping(self, self._truestep_options), _shifts_labels(self.model, otherwise=False)
             stepping.renew()
-            self._truestep = WindowLoss(self, stepping, shifted=shifted, generates=generates)
+            sequences = regrouping.Regrouping(self, self._truestep_options, is_causal=shifted)
+            self._truestep = WindowLoss(self, stepping, sequences, shifted=shifted, generates=generates)
         return self._truestep
 
     def _truestep_close(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from truestep._batch.sequences import Refused
 from truestep._comm import c10d
 from truestep._compat import patch
 from truestep._errors import StepError
@@ -21,6 +22,7 @@ from truestep._report import Report
 from truestep.integrations import _counting
 from truestep.integrations._trainer import backwards, whole_gradients
 from truestep.integrations._trainer.factors import LossCode
+from truestep.integrations._trainer.regrouping import Regrouping
 from truestep.integrations._trainer.stepping import Stepping
 from truestep.integrations._trainer.weighing import Form, Weighing
 from truestep.integrations._trainer.weights import Count, Counts, Reading, Weight
@@ -54,8 +56,11 @@ class WindowLoss:
     the window is undone, and starts again. That happens in the first window, or when the loss changes its form.
     """
 
-    def __init__(self, trainer: Any, stepping: Stepping, *, shifted: bool, generates: bool) -> None:
+    def __init__(
+        self, trainer: Any, stepping: Stepping, regrouping: Regrouping, *, shifted: bool, generates: bool
+    ) -> None:
         self._trainer, self.stepping, self._shifted, self._generates = trainer, stepping, shifted, generates
+        self._regrouping = regrouping
         self.code = LossCode(trainer)
         self.weighing = Weighing()
         self._habits: set[str] = set()
@@ -84,9 +89,17 @@ class WindowLoss:
                 self._mean_items = max(total, 1) / max(number, 1)
             self._news, self._glimpsed = _News(), _News()
             to_run = tuple(batch._replace(whole=self.weighing.forbids_cuts) for batch in window)
+            sequences = self._regrouping.choose(batches, self.weighing, step._plan, is_stock=is_stock)
             try:
-                report = step(self._loss_fn, to_run)
+                if sequences is None:
+                    report = step(self._loss_fn, to_run)
+                else:
+                    to_run = ()
+                    with patch(step._plan.options, split=sequences, rows=None):
+                        report = step(self._regrouped_loss_fn, batches)
                 break
+            except Refused as refusal:
+                self._regrouping.give_up(refusal, self.weighing, logs=control.index == 0)
             except BaseException as error:
                 if self._learn_from(error, window):
                     continue
@@ -136,6 +149,9 @@ class WindowLoss:
     def _adds_up(self, count: Count, sample: Window) -> bool | None:
         with patch(self, _trying=count):
             return self.stepping.current()._adds_up(self._loss_fn, sample)
+
+    def _regrouped_loss_fn(self, inputs: Any) -> Mean | Sum:
+        return self._loss_fn((Batch(inputs),))
 
     def _loss_fn(self, piece: Window) -> Mean | Sum:
         (batch,) = piece

@@ -83,8 +83,8 @@ class Stepping:
             self._unstepped = _Unstepped(left_out, self._left_out(self._outside)) if left_out else None
             optimizers = [self._prepared(trainer.optimizer), *filter(None, [self._unstepped])]
             self._built_for = self._key(params)
-        given: dict[str, Any] = {"clip": 0, **self._options, "layout": layout}
-        self._step, self._limit = Step(model, optimizers, split=window.split, rows=window.rows, **given), None
+        given: dict[str, Any] = {"clip": 0, **self._options, "layout": layout, "split": window.split}
+        self._step, self._limit = Step(model, optimizers, rows=window.rows, **given), None
         self._step._wrappers.under_adapter = True
         if state is not None:
             self._step._truestep_state.resume(state)

@@ -1,0 +1,131 @@
+"""Trainer sorts and trims a window's rows by itself."""
+
+import contextlib
+import json
+import logging
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from framework_setup import VOCABULARY, collate, make_model, oracle_of, weights_of
+from on_trainer import make_trainer
+
+from harness.faults import out_of_memory
+from truestep import Sequences
+from truestep.integrations.transformers import Trainer
+
+LENGTHS = json.loads((Path(__file__).parents[2] / "benchmarks" / "data" / "lengths.json").read_text())["code_alpaca"]
+UNEVEN = [100, 5, 9, 7, 3, 90, 12, 6, 20, 4, 110, 8, 5, 6, 7, 95]
+
+
+def rows_of(lengths):
+    draw = torch.Generator().manual_seed(0)
+    return [dict.fromkeys(("input_ids", "labels"), torch.randint(2, VOCABULARY, (n,), generator=draw)) for n in lengths]
+
+
+def train(lengths=UNEVEN, size=4, steps=2, model=None, collator=collate, fits=lambda shape: True, **options):
+    """Returns the shapes that the model was given, and those that stock would give it."""
+    model, rows, shapes = model or make_model("llama"), rows_of(lengths), []
+    oracle = oracle_of(model, loss=options.pop("loss", one_by_one))
+    extra = {"data_collator": collator, **options.pop("extra", {})}
+    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": steps}
+    trainer = make_trainer(model, rows=rows, extra=extra, **sizes, **options)
+
+    def note(_, inputs):
+        shapes.append(tuple(inputs[0].shape))
+        if not fits(shapes[-1]):
+            raise out_of_memory()
+
+    model.get_input_embeddings().register_forward_pre_hook(note)
+    trainer.train()
+    for start in range(0, len(rows), 2 * size * steps):
+        oracle.step(rows[start : start + 2 * size * steps])
+    oracle.assert_same_change(weights_of(model), 1e-4)
+    own = [rows[at : at + size] for at in range(dist.get_rank() * size, len(rows), 2 * size)]
+    return shapes, [tuple(collator(each)["input_ids"].shape) for each in own]
+
+
+def one_by_one(model, rows):
+    totals = (
+        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="sum")
+        for ids in (row["input_ids"] for row in rows)
+    )
+    return sum(totals), sum(len(row["input_ids"]) - 1 for row in rows)
+
+
+def tokens(shapes):
+    return [rows * width for rows, width in shapes]
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    with mock.patch.object(logging.getLogger("truestep"), "warning") as warning:
+        yield warning.call_args_list
+
+
+def case_real_lengths():
+    shapes, stock = train(LENGTHS[:256], size=8, steps=8)
+    assert sum(tokens(shapes)) <= 0.65 * sum(tokens(stock))
+    assert max(tokens(shapes)) <= max(tokens(stock))
+
+
+def case_the_collators_multiple_is_kept():
+    def collator(rows):
+        batch = collate(rows)
+        gap = 0, -batch["labels"].size(1) % 20
+        return {name: torch.nn.functional.pad(x, gap, value=-100 * (name == "labels")) for name, x in batch.items()}
+
+    collator.pad_to_multiple_of = 20
+    shapes, stock = train(collator=collator)
+    assert shapes != stock
+    assert all(width % 20 == 0 for _, width in shapes)
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs)
+
+
+def case_where_batches_run_as_given():
+    for options in (
+        {"lengths": [100, 97, 99, 95] * 4},
+        {"extra": {"step_options": {"split": None}}},
+        {"extra": {"step_options": {"microbatch": 4}}},
+        {"kind": OwnLoss},
+        {"collator": lambda rows: collate(rows) | {"unknown": torch.ones(len(rows))}},
+    ):
+        shapes, stock = train(**options)
+        assert shapes == stock, options
+
+
+def case_a_failed_trial_is_one_line():
+    def with_batch_widths(model, rows):
+        batches = [collate(rows[at : at + 4]) for at in range(0, len(rows), 4)]
+        means = [(model(**batch).logits, batch["labels"][:, 1:]) for batch in batches]
+        losses = (torch.nn.functional.cross_entropy(x[:, :-1].mT, y, reduction="sum") for x, y in means)
+        return sum(losses), sum((y != -100).sum() for _, y in means)
+
+    model = make_model("llama")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + hidden.mean(1, keepdim=True))
+    with warnings_logged() as lines:
+        shapes, stock = train(UNEVEN * 2, model=model, loss=with_batch_widths)
+    assert shapes[-4:] == stock
+    assert ["cannot trim the padding" in line.args[1] for line in lines] == [True] * (dist.get_rank() == 0)
+
+
+def case_padding_free_batches_recover():
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    shapes, stock = train(collator=collator)
+    assert shapes == stock
+    shapes, _ = train(collator=collator, fits=lambda shape: shape[1] <= 112 or not dist.get_rank())
+    assert shapes[-1][1] <= 112
+
+
+def case_packing_when_asked():
+    shapes, _ = train(extra={"step_options": {"split": Sequences(pack=True)}})
+    assert shapes[-1][0] == 1
+    with pytest.raises(ValueError, match="counts rows"):
+        train(extra={"step_options": {"split": Sequences(), "microbatch": 4}})

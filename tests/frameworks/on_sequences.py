@@ -74,7 +74,9 @@ def case_real_lengths():
 
 def case_the_collators_multiple_is_kept():
     def collator(rows):
-        batch = collate(rows)
+        return transformers.BatchEncoding(widened(collate(rows)), encoding=[object() for _ in rows], n_sequences=1)
+
+    def widened(batch):
         gap = 0, -batch["labels"].size(1) % 20
         return {name: torch.nn.functional.pad(x, gap, value=-100 * (name == "labels")) for name, x in batch.items()}
 

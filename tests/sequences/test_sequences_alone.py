@@ -211,8 +211,25 @@ def test_features_are_not_taken_for_tokens(features):
     def results(microbatch):
         return {"x": Cat(microbatch["attention_mask"].sum(1, keepdim=True).expand(-1, features))}
 
-    found = Step(Attending(), split=Sequences()).evaluate(results, padded([9, 12], width=24))
-    assert found["x"].tolist() == [[9] * features, [12] * features]
+    for width in (24, 16):
+        found = Step(Attending(), split=Sequences(), microbatch=24).evaluate(results, padded([9, 12], width=width))
+        assert found["x"].tolist() == [[9] * features, [12] * features]
+
+
+def test_an_objective_may_not_read_the_padding():
+    model = Attending()
+    step = Step(model, sgd(model.parameters()), split=Sequences())
+
+    def values(microbatch):
+        return {"x": Cat(model(**microbatch)), "mask": Cat(microbatch["attention_mask"])}
+
+    def masked(whole):
+        return (whole["x"] * whole["mask"][..., None]).mean(1).square().sum()
+
+    wanted = masked({name: each.value for name, each in values(padded()).items()}).item()
+    with pytest.raises(ValueError, match="reads the padding of 'x'"):
+        step(values, padded(), objective=lambda whole: whole["x"].mean(1).square().sum())
+    assert step(values, padded(), objective=masked).loss == pytest.approx(wanted, rel=1e-5)
 
 
 def test_a_result_that_cannot_be_put_back():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,9 @@ _SHARES: tuple[Callable[[Row], int], ...] = (
 class Seen:
     """Of one result. A single microbatch cannot show these: 16 features look like 16 tokens."""
 
-    is_per_token: bool = True
+    # None while it has looked so at one width only, which is `width`.
+    is_per_token: bool | None = None
+    width: int = 0
     filler: int | None = None
 
 
@@ -38,9 +41,14 @@ def in_order(
     if len(values) != len(pieces):
         raise ValueError(f"Only some microbatches returned '{name}', so Sequences cannot tell whose rows it holds.")
     gaps = {_gap(value, piece) for value, piece in zip(values, pieces, strict=True)}
-    seen.is_per_token &= gaps in ({0}, {1}) and len({value.shape[2:] for value in values}) == 1
-    if seen.is_per_token:
-        return [_widened(values, pieces, rows, seen, fills)]
+    if gaps not in ({0}, {1}) or len({value.shape[2:] for value in values}) > 1:
+        seen.is_per_token = False
+    elif seen.is_per_token is None:
+        seen.width = seen.width or pieces[0].width
+        seen.is_per_token = any(piece.width != seen.width for piece in pieces) or None
+    is_narrowed = any(piece.packed or piece.width != rows[piece.rows[0]].width for piece in pieces)
+    if seen.is_per_token or (seen.is_per_token is None and is_narrowed):
+        return [_widened(name, values, pieces, rows, seen, fills)]
     places = [row for piece in pieces for row in piece.rows]
     if places == sorted(places):
         return values
@@ -72,7 +80,9 @@ def _sorted(values: list[Any], places: list[int], shares: list[int]) -> list[Any
     return [[items[index] for index in indices.tolist()]]
 
 
-def _widened(values: list[Any], pieces: Sequence[Piece], rows: Sequence[Row], seen: Seen, fills: bool) -> torch.Tensor:
+def _widened(
+    name: str, values: list[Any], pieces: Sequence[Piece], rows: Sequence[Row], seen: Seen, fills: bool
+) -> torch.Tensor:
     gap, present = pieces[0].width - values[0].size(1), sorted({row for piece in pieces for row in piece.rows})
     place_of = {row: at for at, row in enumerate(present)}
     kept, places, padding = [], [], []
@@ -98,4 +108,19 @@ def _widened(values: list[Any], pieces: Sequence[Piece], rows: Sequence[Row], se
     elif padding and seen.filler is None and bool((real.long() == IGNORED).any()):
         seen.filler = IGNORED
     shape = len(present), max(row.width for row in rows) - gap, *real.shape[1:]
-    return real.new_full(shape, fills * (seen.filler or 0)).index_put_(tuple(torch.cat(places, dim=1)), real)
+    tokens = tuple(torch.cat(places, dim=1))
+    whole = real.new_full(shape, fills * (seen.filler or 0)).index_put_(tokens, real)
+    if whole.requires_grad:
+        whole.register_hook(functools.partial(_refuse_reading_padding, name, tokens))  # type: ignore[no-untyped-call]
+    return whole
+
+
+def _refuse_reading_padding(name: str, tokens: tuple[torch.Tensor, ...], gradient: torch.Tensor) -> None:
+    sizes = gradient.abs().unsqueeze(-1).flatten(2).amax(2)
+    largest = sizes.max()
+    sizes[tokens] = 0
+    if sizes.max() > 1e-6 * largest:
+        raise ValueError(
+            f"The objective reads the padding of '{name}', which Sequences has not computed. Return the mask as a Cat "
+            "too and mask the padding out, or leave out split=Sequences()."
+        )

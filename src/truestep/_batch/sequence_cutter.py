@@ -162,10 +162,16 @@ class SequenceCutter(Cutter):
             sides = self._partings(every=turn is None)
         else:
             sides = self._groupings(size, every=turn is None) if self.trying == Change.GROUPS or self._packs else []
-        idle = [([piece], [piece]) for piece in sorted(self.pieces, key=lambda piece: piece.tokens)[:1]]
-        whole, parts = ([piece for each in sides or idle for piece in each[side]] for side in (0, 1))
+        whole, parts = ([piece for each in sides for piece in each[side]] for side in (0, 1))
         self.tried.clear()
         return Pair(list(map(self._for_trial, whole)), list(map(self._for_trial, parts)))
+
+    def small(self) -> list[Any]:
+        """A microbatch to pad with, in a trial of what only other ranks do."""
+        if not self.rows:
+            return []
+        shortest = min(range(self.rows), key=self._widths.__getitem__)
+        return [self.table.take(self._trimmed([shortest]) if self.sorts else _span(0, *self._ends(0)[:2]))]
 
     def _for_trial(self, piece: Piece) -> Any:
         microbatch = self.table.take(piece)

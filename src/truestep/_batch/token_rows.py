@@ -127,7 +127,10 @@ class TokenRows:
         if len({(frozenset(each), fields) for each, fields in zip(self.batches, self.fields, strict=True)}) > 1:
             return None
         joined = {name: self._join(name) for name in first if others}
-        return None if any(field is NotImplemented for field in joined.values()) else _updated(first, joined)
+        if any(field is NotImplemented for field in joined.values()):
+            return None
+        # A BatchEncoding's notes are of its own rows only.
+        return type(first)(joined) if others and hasattr(type(first), "encodings") else _updated(first, joined)
 
     def _join(self, name: str) -> Any:
         first, *others = fields = [each[name] for each in self.batches]

@@ -64,9 +64,19 @@ _WORDS = {
 
 class _Trial(Trial):
     change = Change.GROUPS
+    # Whether no rank had rows to compare, as when a fixed budget has room for no two.
+    was_moot = False
 
     def _is_moot(self, pair: Pair) -> bool:
-        return False
+        self.was_moot = not self._any(bool(pair.whole))
+        return self.was_moot
+
+    def _borrow(self, pieces: list[Any]) -> None:
+        cut = self._run.cut
+        assert isinstance(cut, SequenceCut)
+        own = self._value(self._guard.run(lambda: pieces or cut.cutter.small(), self._run.release))
+        super()._borrow(own)
+        self._borrowed = own[-1] if own else self._borrowed
 
     def _warm_up(self, pair: Pair) -> None:
         """If it fails, the passes that follow show whether that was for the change or for the rows."""
@@ -136,7 +146,7 @@ def try_changes(fn: Callable[..., object], run: Run, cut: SequenceCut, guard: Gu
     cut.was_tried_in_full |= bool(in_full)
     for change in (change for change in Change if due[change]):
         finding = _of_change(trial, cut, change, None if in_full else 0, thorough=bool(thorough))
-        if finding.outcome == Outcome.SAME and change in changes:
+        if finding.outcome == Outcome.SAME and change in changes and cut.cutter.tried:
             verdict.changes[change] = cut.cutter.width, changes[change]
         elif (
             finding.outcome == Outcome.UNTRIED and not run.maximum(TOPIC, change in changes.keys() - verdict.changes)[0]
@@ -151,12 +161,12 @@ def try_changes(fn: Callable[..., object], run: Run, cut: SequenceCut, guard: Gu
 
 def _of_change(trial: _Trial, cut: SequenceCut, change: Change, turn: int | None, *, thorough: bool) -> Finding:
     """If its passes were the first to show which results go by token, they have not been compared alike."""
-    trial.change = cut.cutter.trying = change
+    trial.change, trial.was_moot, cut.cutter.trying = change, False, change
     seen = copy.deepcopy(cut.verdict.results)
     finding = trial.of(cut.cutter, 3, turn=turn, thorough=thorough)
     if finding.outcome.forbids_for_good and trial._any(seen != cut.verdict.results):
         return trial.of(cut.cutter, 3, turn=turn, thorough=thorough)
-    return finding
+    return Finding(Outcome.SAME_VALUES) if trial.was_moot else finding
 
 
 def _refuse(finding: Finding, trial: _Trial, run: Run, cut: SequenceCut) -> None:

@@ -26,6 +26,8 @@ SLOW = {
     "case_a_routers_loss_is_not_added_up_over_the_window",
     "case_what_the_trial_found_is_resumed",
     "case_a_term_that_is_divided_by_the_offered_count_stays_exact_beside_one_that_couples",
+    "case_experts_under_fsdp",
+    "case_the_users_batches_stay_where_two_passes_cannot_run",
     "case_means_by_hand_are_found_and_cut",
     "case_what_does_not_add_up_gives_the_mean_of_whole_batches",
     "case_pairs_stay_whole_and_large_batches_are_cut",

@@ -23,8 +23,8 @@ class Objective:
 
     values: Callable[[Any], object]
     # Besides a scalar it may return a `Mean`, which is then weighed as a loss is.
-    of_whole: Callable[[dict[str, Any]], object]
-    # For several in one step: the number, from 0, of the one to which a microbatch belongs.
+    of_whole: Callable[..., object]
+    # For several in one step: the number, from 0, of the one to which a microbatch belongs. `of_whole` gets it too.
     group: Callable[[Any], int] | None = None
     # Otherwise each rank has its own, and they add up.
     across_ranks: bool = True

@@ -37,7 +37,8 @@ class ObjectiveParams(TorchFunctionMode):
         if not self._plan.sharded_ids:
             yield
             return
-        for engine in self._plan.engines if self._plan.has_plain_gradients else ():
+        # A rank that pads has no objective of its own, and would not gather again what the others had let go.
+        for engine in self._plan.engines if self._plan.has_plain_gradients and self._across_ranks else ():
             engine.reshard()  # Or a parameter would read as the copy that a forward has left gathered.
         with register_module_forward_pre_hook(self._refuse_unit), self:
             yield

@@ -30,6 +30,8 @@ class Remedies:
         self._cut, self._spilling, self._plan, self._topic, self._training = cut, spilling, plan, topic, training
         self._control = plan.layout._control
         self.retries = self._objective_failures = 0
+        # Whether an objective runs between two passes, and so beside no activations.
+        self.objective_runs_alone = False
         # How the batch ran out of memory in the user's own pieces, and in which of them on this rank.
         self.failed_whole: tuple[Failure, list[Mark]] | None = None
         self._what_failed = self._words = ""
@@ -55,8 +57,8 @@ class Remedies:
                 "batch or the values that it is given smaller, or checkpoint it in parts. "
                 f"{failure.cause.message}"
             ) from failure.error
-        if phase == IN_THE_OBJECTIVE and cut.count > 1:
-            return None  # No activations were held, so it is only tried once more.
+        if phase == IN_THE_OBJECTIVE and self.objective_runs_alone:
+            return None  # A cut would free nothing, so it is only tried once more.
         cut.locate(failure, place)
         rows = f" at {cut.size} {cut.noun}{'s' * (cut.size != 1)}" if cut.rows else ""
         self._what_failed = f"Out of memory on {_where(failure)}{rows} while {self._topic}"

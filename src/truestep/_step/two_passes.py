@@ -91,6 +91,7 @@ class TwoPasses(Run):
         self._are_two = (
             has_several if group is None else bool(self._layout._control.agree(self.topic, propose, ["two"])["two"])
         )
+        self.remedies.objective_runs_alone = self._are_two
 
     def _start(self) -> None:
         self._params = ObjectiveParams(self.plan, across_ranks=self._objective.across_ranks)
@@ -177,7 +178,7 @@ class TwoPasses(Run):
         """After a forward: a number whose gradient is the objective's, through this microbatch."""
         slots, self._slots, group, real = self._slots, {}, self._group_of(index), index < self._passes.real
         if self._replay is None:
-            values, group, self._gradients = Values(), 0, {}
+            values, self._gradients = Values(), {}
             values.add(group, index, slots if real else {})
             self._differentiate(values)
         elif real:
@@ -193,23 +194,28 @@ class TwoPasses(Run):
         return self.note_loss(sum(terms[1:], terms[0]) if terms else None, real)
 
     def _differentiate(self, values: Values) -> None:
-        """Run the objectives, and keep their gradients, at the loss scale."""
+        """Run the objectives, one at a time, and keep their gradients, at the loss scale."""
         with self._in_objective(self._passes):
-            arguments = values.whole(self._ranks, self._layout._copies.device, self._in_order)
-            losses = [self.take(self.results, self._call(dict(whole)), True)[0] for whole in arguments.values()]
-            if not (losses := [loss for loss in losses if loss is not None]):
-                return
-            loss = sum(losses[1:], losses[0])
-            params, behind = self._params.behind(loss), _names_behind(loss, arguments)
-            self._used |= behind
-            leaves = [*values.leaves.values(), *(leaf for _, leaf in params)]
-            with without_autocast():
-                gradients = torch.autograd.grad(loss, leaves, allow_unused=True) if leaves else ()
-        self._gradients = {key: each for key, each in zip(values.leaves, gradients, strict=False) if each is not None}
-        for (index, _), gradient in zip(params, gradients[len(values.leaves) :], strict=True):
+            for group, whole in values.whole(self._ranks, self._layout._copies.device, self._in_order).items():
+                self._differentiate_one(
+                    group, whole, {at: leaf for at, leaf in values.leaves.items() if at[0][0] == group}
+                )
+        values.leaves = {}
+
+    def _differentiate_one(
+        self, group: int, whole: dict[str, Any], leaves: Mapping[tuple[Key, int | None], torch.Tensor]
+    ) -> None:
+        if (loss := self.take(self.results, self._call(group, whole), True)[0]) is None:
+            return
+        params = self._params.behind(loss)
+        self._used |= _names_behind(loss, whole)
+        inputs = [*leaves.values(), *(leaf for _, leaf in params)]
+        with without_autocast():
+            gradients = torch.autograd.grad(loss, inputs, allow_unused=True) if inputs else ()
+        self._gradients |= {at: each for at, each in zip(leaves, gradients, strict=False) if each is not None}
+        for (index, _), gradient in zip(params, gradients[len(leaves) :], strict=True):
             if gradient is not None:
                 self._params.add(index, gradient)
-        values.leaves = {}
 
     def _in_order(self, name: str, pieces: list[Any]) -> list[Any]:
         return self.cut.in_order(name, pieces) if self._objective.group is None else pieces
@@ -222,9 +228,9 @@ class TwoPasses(Run):
         with label("objective"), common_noise(group, copies.device, self.devices(), turn), passes.watched():
             yield
 
-    def _call(self, whole: dict[str, Any]) -> Mean | Sum:
+    def _call(self, group: int, whole: dict[str, Any]) -> Mean | Sum:
         with self._params.readable():
-            result = self._objective.of_whole(whole)
+            result = self._objective.of_whole(dict(whole), *([] if self._objective.group is None else [group]))
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(loss, torch.Tensor | Mean) or not isinstance(metrics, Mapping):
             raise TypeError(f"objective must return a scalar tensor, or that and a dict, not {type(loss).__name__}.")
@@ -236,9 +242,9 @@ class TwoPasses(Run):
         (values, _, passes), results = self._collect(call_log), LocalResults(self._layout)
         self.cut.put_in_order(self.results.joined)
         with torch.no_grad(), self._in_objective(passes):
-            for whole in values.whole(self._ranks, self._layout._copies.device, self._in_order).values():
+            for group, whole in values.whole(self._ranks, self._layout._copies.device, self._in_order).items():
                 self._metrics.append({name: _detached(value) for name, value in whole.items()})
-                results.add_loss(self._call(dict(whole)), real=True)
+                results.add_loss(self._call(group, whole), real=True)
                 self._metrics.append({"loss": results.losses[-1] / (results.counts[-1] if results.counts else 1)})
         self._loss_sum = results.add_up(results.losses)[0]
 
@@ -293,11 +299,10 @@ class TwoPasses(Run):
         return True
 
 
-def _names_behind(loss: torch.Tensor, arguments: Mapping[int, Mapping[str, Any]]) -> set[str]:
-    """Those that padding must send zeros through, so that it runs the backward that other ranks self."""
+def _names_behind(loss: torch.Tensor, whole: Mapping[str, Any]) -> set[str]:
+    """Those that padding must send zeros through, so that it runs the backward that other ranks run."""
     nodes = nodes_behind(loss)
-    values = ((name, value) for whole in arguments.values() for name, value in whole.items())
-    return {name for name, value in values if isinstance(value, torch.Tensor) and value.grad_fn in nodes}
+    return {name for name, value in whole.items() if isinstance(value, torch.Tensor) and value.grad_fn in nodes}
 
 
 def _detached(value: Any) -> Any:

@@ -26,9 +26,11 @@ class Balance(NamedTuple):
         routing = _routing(output["router_logits"], self.top_k, inputs.get("attention_mask"))
         return {"total": Sum(total), "count": Sum(loss.count), **routing}
 
-    def loss(self, whole: Mapping[str, torch.Tensor]) -> Mean:
+    def loss(self, whole: Mapping[str, torch.Tensor], weighs_as: float | None = None) -> Mean:
+        """Beside other batches, the balance weighs as so many labels. By default as its own."""
         balance = _balance(whole["chosen"], whole["probability"]).to(whole["total"].device)
-        return Mean(whole["total"] + self.weight * balance * whole["count"], whole["count"])
+        labels = whole["count"] if weighs_as is None else weighs_as
+        return Mean(whole["total"] + self.weight * balance * labels, whole["count"])
 
 
 def balance_of(model: Any) -> Balance | None:

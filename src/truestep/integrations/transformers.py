@@ -12,7 +12,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -28,11 +28,12 @@ from truestep._report import Report
 from truestep._step.objective import Objective
 from truestep._step.step import Step
 from truestep.integrations import _counting, _loss_graph, _routers
-from truestep.integrations._trainer import hooks, regrouping, saving
+from truestep.integrations._trainer import balancing, hooks, regrouping, saving
 from truestep.integrations._trainer.evaluation import Evaluation
 from truestep.integrations._trainer.loader import Filler, Loader
 from truestep.integrations._trainer.logs import Logs
 from truestep.integrations._trainer.loss import WindowLoss
+from truestep.integrations._trainer.objectives import Objectives
 from truestep.integrations._trainer.stepping import Stepping
 
 __all__ = ["Trainer", "TrainerMixin", "causal_lm_loss"]
@@ -100,6 +101,7 @@ class TrainerMixin(hooks.TrainerHooks):
     Args:
         step_options: Keywords for `Step`, such as `skip` or `grad_dtype`. `clip` replaces `max_grad_norm`.
             `"split": None` keeps a causal language model's batches from being sorted and trimmed.
+        router_balance: What a mixture of experts' balance loss is taken over: each "batch", or the whole "window".
 
     Attributes:
         last_report: The `Report` of the latest step, or None before the first.
@@ -118,6 +120,7 @@ class TrainerMixin(hooks.TrainerHooks):
     optimizer: Any
     is_deepspeed_enabled: bool
     is_in_train: bool
+    _truestep_evaluates = Evaluation
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -126,8 +129,18 @@ class TrainerMixin(hooks.TrainerHooks):
                 f"TrainerMixin has no effect after Trainer. List it first: class {cls.__name__}(TrainerMixin, ...)."
             )
 
-    def __init__(self, *args: Any, step_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        step_options: Mapping[str, Any] | None = None,
+        router_balance: Literal["batch", "window"] = "batch",
+        **kwargs: Any,
+    ) -> None:
         hooks.require_trainer()
+        if router_balance not in balancing.SCOPES:
+            raise ValueError(f'router_balance must be "batch" or "window", not {router_balance!r}.')
+        self._truestep_balance = router_balance
+        self._truestep_objectives: Objectives | None = None
         self.last_report: Report | None = None
         self._truestep_options = dict(step_options or {})
         if taken := sorted(self._truestep_options.keys() & {"model", "optimizer", "rows"}):
@@ -184,7 +197,10 @@ class TrainerMixin(hooks.TrainerHooks):
         batches, self._truestep_window, loss = self._truestep_window, [], self._truestep_open()
         control = loss.stepping.renew().layout._control
         with patch(self, _truestep_stepping=True), hooks.optimizer_callbacks(self, control) as events:
-            report = loss.take_step(functools.partial(training_step, model), hooks.is_stock(training_step), batches)
+            report, is_stock = None, hooks.is_stock(training_step)
+            if (objectives := self._truestep_objectives) is not None:
+                report = objectives.take_step(loss.stepping.current(), model, batches, loss.weighing, is_stock=is_stock)
+            report = report or loss.take_step(functools.partial(training_step, model), is_stock, batches)
         loss.stepping.end_step()
         self.last_report, self._truestep_stepped = report, True
         self._truestep_logs.add(report)
@@ -222,7 +238,7 @@ class TrainerMixin(hooks.TrainerHooks):
             step = self._truestep_open().stepping.current() if is_open else stack.enter_context(Step(model))
         except (LayoutError, StepError, TypeError, ValueError):
             return None
-        evaluation = Evaluation(self, step, shifted=_shifts_labels(self.model, otherwise=False))
+        evaluation = self._truestep_evaluates(self, step, shifted=_shifts_labels(self.model, otherwise=False))
         stack.enter_context(evaluation.patches)
         return evaluation
 
@@ -230,10 +246,16 @@ class TrainerMixin(hooks.TrainerHooks):
         if self._truestep is None:
             generates = (inner := _pretrained(self.model)) is not None and inner.can_generate()
             stepping, shifted = Stepping(self, self._truestep_options), _shifts_labels(self.model, otherwise=False)
+            self._truestep_objectives = self._truestep_find_objectives()
             stepping.renew()
             sequences = regrouping.Regrouping(self, self._truestep_options, is_causal=shifted)
             self._truestep = WindowLoss(self, stepping, sequences, shifted=shifted, generates=generates)
         return self._truestep
+
+    def _truestep_find_objectives(self) -> Objectives | None:
+        """For a subclass whose loss couples the rows of a batch: the two parts by which it can still be cut."""
+        causal_model = _pretrained(self.model) if _shifts_labels(self.model, otherwise=False) else None
+        return balancing.for_trainer(self, causal_model, self._truestep_balance)
 
     def _truestep_close(self) -> None:
         self._truestep_passing.close()

@@ -1,0 +1,1 @@
+"""What `SentenceTransformerTrainer` adds to the mixin."""

@@ -1,0 +1,100 @@
+"""The balance loss of a mixture of experts under Trainer."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from framework_setup import VOCABULARY, accelerate_as_on_gpus, collate, oracle_of, summed, weights_of
+from on_trainer import FSDP, ROWS, logged, make_trainer
+
+from harness.faults import Fault
+from truestep.integrations.transformers import Trainer
+
+WEIGHT = 0.5
+# The second window has a full batch on one rank, a short one on the other, and a third on the first.
+SOME = ROWS[:26]
+
+
+def experts(kind="Mixtral"):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"num_local_experts": 4} if kind == "Mixtral" else {"num_experts": 4, "moe_intermediate_size": 8}
+    config = getattr(transformers, f"{kind}Config")(
+        **sizes,
+        **{"vocab_size": VOCABULARY, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.3},
+        **{"output_router_logits": True, "router_aux_loss_coef": WEIGHT, "experts_implementation": "eager"},
+    )
+    torch.manual_seed(0)
+    return getattr(transformers, f"{kind}ForCausalLM")(config)
+
+
+def balanced_over(size):
+    def loss(model, window):
+        rows = window["rows"]
+        total, count = summed(model, collate(rows))
+        balances = [model(**collate(rows[at : at + size])).aux_loss for at in range(0, len(rows), size)]
+        return total + WEIGHT * sum(balances) / len(balances) * count, count
+
+    return loss
+
+
+def train_and_compare(model, size, most=4, extra=None, rows=SOME, **options):
+    oracle = oracle_of(model, loss=balanced_over(size))
+    Fault(model.model.norm, "forward", lambda rows: rows > most and dist.get_rank() == 1)
+    with accelerate_as_on_gpus():
+        trainer = make_trainer(model, rows=rows, extra=extra, **options)
+        trainer.train()
+    weights = weights_of(model)
+    losses, _, counts = zip(*(oracle.step({"rows": rows[at : at + 16]}) for at in range(0, len(rows), 16)), strict=True)
+    oracle.assert_same_change(weights, 1e-4)
+    assert logged(trainer, "loss") == pytest.approx(losses, rel=1e-4)
+    assert not any("spilled" in entry for entry in trainer.state.log_history)
+    return trainer, counts[-1]
+
+
+def case_a_cut_keeps_each_batchs_balance():
+    trainer, count = train_and_compare(experts(), 4, most=2)
+    assert (logged(trainer, "retries")[0], logged(trainer, "microbatch")[0]) == (1, 2)
+    assert trainer.last_report.count == count
+
+
+def case_the_balance_of_the_window():
+    trainer, count = train_and_compare(experts(), 16, extra={"router_balance": "window"})
+    assert trainer.last_report.count == count
+
+
+def case_a_batch_that_fits_has_one_forward():
+    model, calls = experts(), []
+    model.model.embed_tokens.register_forward_hook(lambda _, __, output: calls.append(output.dtype))
+    train_and_compare(model, 4, rows=ROWS[:16])
+    assert calls.count(torch.float32) == 2
+
+
+def case_experts_under_fsdp():
+    train_and_compare(experts("Qwen3Moe"), 4, **FSDP)
+    train_and_compare(experts("Qwen3Moe"), 4, most=2, **FSDP)
+    train_and_compare(experts("Qwen3Moe"), 16, most=2, extra={"router_balance": "window"}, **FSDP)
+
+
+def case_the_users_batches_stay_where_two_passes_cannot_run():
+    calls = itertools.count()
+
+    def differs_in_each_first_pass(_, __, output):
+        return output * (1 + (output.dtype == torch.float32 and next(calls) in (0, 4)))
+
+    class Overriding(Trainer):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
+    model, options = experts(), {"rows": ROWS[:16], "extra": {"router_balance": "window"}}
+    model.model.embed_tokens.register_forward_hook(differs_in_each_first_pass)
+    train_and_compare(model, 4, **options)
+    train_and_compare(experts(), 4, kind=Overriding, **options)
+
+
+def case_router_balance_is_checked():
+    with pytest.raises(ValueError, match='must be "batch" or "window"'):
+        make_trainer(experts(), extra={"router_balance": True})
+    with pytest.raises(ValueError, match="needs a causal language model that adds a balance loss"):
+        make_trainer(experts(), extra={"router_balance": "window"}, label_smoothing_factor=0.1).train()

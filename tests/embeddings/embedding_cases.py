@@ -1,6 +1,5 @@
 """`SentenceTransformerTrainer` against the package's own losses in one float64 process, on the batches that it drew."""
 
-import copy
 import functools
 import logging
 import random
@@ -39,7 +38,11 @@ def make_model(dropout=0.0, seed=0):
     folder = Path(f"encoder-{dist.get_rank()}").absolute()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.BertConfig(
-        len(WORDS), **sizes, max_position_embeddings=16, hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0
+        vocab_size=len(WORDS),
+        **sizes,
+        max_position_embeddings=16,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=0.0,
     )
     torch.manual_seed(seed)
     shaken(transformers.BertModel(config)).save_pretrained(folder)
@@ -95,8 +98,13 @@ def logged(trainer, name):
     return [entry.get(name) for entry in trainer.state.log_history if "loss" in entry]
 
 
-def train_and_compare(make_loss, rows=None, most=2, joined=None, model=None, tolerance=1e-4, **options):
-    """The last rank runs out of memory above `most` rows. `joined` makes the loss that one process has on all rows."""
+def train_and_compare(
+    make_loss, rows=None, most=2, joined=None, model=None, tolerance=1e-4, limited=None, phase="forward", **options
+):
+    """The last rank runs out of memory above `most` rows, also in the encoder that `limited` returns.
+
+    `joined` makes the loss that one process has on all ranks' rows.
+    """
     model = model or make_model()
     torch.manual_seed(dist.get_rank())
     loss = make_loss(model)
@@ -122,7 +130,8 @@ def train_and_compare(make_loss, rows=None, most=2, joined=None, model=None, tol
     oracle.model.train()
     is_last = dist.get_rank() == dist.get_world_size() - 1
     layer = model[0].auto_model.embeddings if len(model) > 1 else model[0].embedding
-    Fault(layer, "forward", lambda rows: is_last and rows > most)
+    for each in (layer, *([limited()[0].auto_model.embeddings] if limited else [])):
+        Fault(each, phase, lambda rows: is_last and rows > most)
     trainer = make_trainer(model, loss, rows or make_rows(), **options)
     windows = train(trainer)
     weights = {name.replace(".module.", "."): weight for name, weight in whole_weights(held).items()}
@@ -145,7 +154,7 @@ def assert_cut(trainer, most=2):
 
 def case_negatives_stay_each_batchs():
     assert_cut(train_and_compare(Negatives))
-    assert_cut(train_and_compare(Negatives, make_rows(3), most=4))
+    assert_cut(train_and_compare(Negatives, make_rows(3), most=4, phase="backward"))
 
 
 def case_negatives_of_all_ranks():
@@ -164,23 +173,53 @@ def case_a_batch_that_fits_has_stocks_forwards_and_dropout():
     torch.testing.assert_close(found[0], found[1], rtol=1e-4, atol=1e-5)
 
 
+def in_twos(make_loss, rows=None, most=2, **options):
+    """At a fixed size, which needs no trial."""
+    trainer = train_and_compare(make_loss, rows, most, extra={"step_options": {"microbatch": 2}}, **options)
+    assert (max(logged(trainer, "microbatch")), max(logged(trainer, "retries"))) == (2, 0)
+    return trainer
+
+
 def case_losses_with_labels():
-    assert_cut(train_and_compare(losses.CoSENTLoss, make_rows(label=random.Random.random)))
-    assert_cut(train_and_compare(losses.BatchAllTripletLoss, make_rows(1, lambda draw: draw.randrange(2))))
+    in_twos(losses.CoSENTLoss, make_rows(label=random.Random.random))
+    in_twos(losses.BatchAllTripletLoss, make_rows(1, lambda draw: draw.randrange(2)))
 
 
 def case_a_loss_with_weights_of_its_own():
-    for most in (2, SIZE):
-        train_and_compare(lambda model: losses.SoftmaxLoss(model, 8, 3), make_rows(2, lambda d: d.randrange(3)), most)
+    for compare in (in_twos, functools.partial(train_and_compare, most=SIZE)):
+        compare(lambda model: losses.SoftmaxLoss(model, 8, 3), make_rows(2, lambda draw: draw.randrange(3)))
 
 
 def case_matryoshka():
-    assert_cut(train_and_compare(lambda model: losses.MatryoshkaLoss(model, Negatives(model), [8, 4]), make_rows(3), 4))
+    for inner in (Negatives, losses.CachedMultipleNegativesRankingLoss):
+        in_twos(lambda model, inner=inner: losses.MatryoshkaLoss(model, inner(model), [8, 4]), make_rows(3), 4)
 
 
-def case_a_guide():
-    guide = make_model(seed=1)
-    assert_cut(train_and_compare(lambda model: losses.GISTEmbedLoss(model, guide, temperature=0.1)))
+def case_other_encoders_run_in_parts_too():
+    def with_a_twin(model):
+        loss = losses.ContrastiveTensionLossInBatchNegatives(model)
+        made.append(loss.model1)
+        return loss
+
+    for kind in (losses.GISTEmbedLoss, losses.CachedGISTEmbedLoss):
+        guide, made = make_model(seed=1), []
+        in_twos(lambda model, kind=kind, guide=guide: kind(model, guide, 0.1), limited=lambda guide=guide: guide)
+    in_twos(with_a_twin, make_rows(1), limited=made.pop)
+
+
+def case_a_column_that_is_embedded_twice_or_changed():
+    class Twice(Negatives):
+        def forward(self, features, labels):
+            views = [self.model(each)["sentence_embedding"] for each in (*features, features[0])]
+            return self.compute_loss_from_embeddings(views[:2], labels) + views[2].square().mean()
+
+    class Changed(Negatives):
+        def forward(self, features, labels):
+            return super().forward([each | {"input_ids": each["input_ids"] // 2} for each in features], labels)
+
+    in_twos(Twice)
+    in_twos(Changed)
+    train_and_compare(Changed, most=SIZE)
 
 
 def case_cached_losses_keep_their_size_and_recover():
@@ -207,31 +246,55 @@ def case_terms_are_logged_once():
             loss = super().forward(features, labels)
             return {"third": loss / 3, "rest": 2 * loss / 3}
 
-    trainer = train_and_compare(TwoTerms)
+    trainer = train_and_compare(TwoTerms, most=3)
     assert logged(trainer, "third") == pytest.approx([loss / 3 for loss in logged(trainer, "loss")], abs=1e-3)
 
 
 def case_other_losses_run_whole():
-    class Changed(Negatives):
-        def forward(self, features, labels):
-            return super().forward([each | {"input_ids": each["input_ids"] // 2} for each in features], labels)
-
     class OnTokens(Negatives):
         def forward(self, features, labels):
             outputs = [self.model(each) for each in features]
             firsts = [each.get("token_embeddings", each["sentence_embedding"][:, None])[:, 0] for each in outputs]
             return self.compute_loss_from_embeddings(firsts, labels)
 
+    class Overriding(SentenceTransformerTrainer):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
     def layers(model):
         return losses.AdaptiveLayerLoss(model, Negatives(model), n_layers_per_step=-1)
 
-    def cached_guide(model):
-        return losses.CachedGISTEmbedLoss(model, copy.deepcopy(model), temperature=0.1, mini_batch_size=3)
-
-    for make_loss in (Changed, OnTokens, layers, cached_guide):
+    for make_loss, options in ((OnTokens, {}), (layers, {}), (Negatives, {"kind": Overriding})):
         with mock.patch.object(logging.getLogger("truestep"), "warning") as warning:
-            train_and_compare(make_loss, most=SIZE, extra={"step_options": {"microbatch": 2}})
+            train_and_compare(make_loss, most=SIZE, extra={"step_options": {"microbatch": 2}}, **options)
         assert warning.call_count == (dist.get_rank() == 0)
+
+
+def case_an_evaluation_that_does_not_fit_keeps_its_negatives():
+    for make_loss in (Negatives, losses.CachedMultipleNegativesRankingLoss):
+        model, options = make_model(), {"extra": {"eval_dataset": make_rows()}, "per_device_eval_batch_size": SIZE}
+        trainer = make_trainer(model, make_loss(model), make_rows(), **options)
+        wanted = trainer.evaluate()["eval_loss"]
+        fault = Fault(model[0].auto_model.embeddings, "forward", lambda rows: rows > 2 and dist.get_rank() == 0)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, rel=1e-5)
+        assert bool(fault.fired) == (dist.get_rank() == 0)
+
+
+def case_the_error_names_the_setting_to_lower():
+    model = make_model()
+    Fault(model[0].auto_model.embeddings, "forward", lambda rows: dist.get_rank() == 0)
+    with pytest.raises(torch.OutOfMemoryError, match="per_device_train_batch_size"):
+        make_trainer(model, Negatives(model), make_rows(), per_device_train_batch_size=2).train()
+
+
+def case_fsdp():
+    config = {
+        "version": 2,
+        "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "transformer_layer_cls_to_wrap": ["BertLayer"],
+    }
+    with accelerate_as_on_gpus():
+        in_twos(Negatives, fsdp=True, fsdp_config=config)
 
 
 def case_an_error_of_the_loss_is_raised():
@@ -250,12 +313,12 @@ def case_a_gather_of_uneven_batches_is_refused():
 
 
 def case_bf16():
-    assert_cut(train_and_compare(Negatives, tolerance=0.1, bf16=True))
+    in_twos(Negatives, tolerance=0.1, bf16=True)
 
 
 def case_fp16():
     with accelerate_as_on_gpus():
-        assert_cut(train_and_compare(Negatives, tolerance=2e-2, fp16=True))
+        in_twos(Negatives, tolerance=2e-2, fp16=True)
 
 
 def case_a_resumed_run_ends_alike_and_evaluates():

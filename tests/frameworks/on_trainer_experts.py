@@ -10,7 +10,6 @@ from framework_setup import VOCABULARY, accelerate_as_on_gpus, collate, oracle_o
 from on_trainer import FSDP, ROWS, logged, make_trainer
 
 from harness.faults import Fault
-from truestep.integrations.transformers import Trainer
 
 WEIGHT = 0.5
 # The second window has a full batch on one rank, a short one on the other, and a third on the first.
@@ -83,14 +82,9 @@ def case_the_users_batches_stay_where_two_passes_cannot_run():
     def differs_in_each_first_pass(_, __, output):
         return output * (1 + (output.dtype == torch.float32 and next(calls) in (0, 4)))
 
-    class Overriding(Trainer):
-        def training_step(self, *args):
-            return super().training_step(*args)
-
     model, options = experts(), {"rows": ROWS[:16], "extra": {"router_balance": "window"}}
     model.model.embed_tokens.register_forward_hook(differs_in_each_first_pass)
     train_and_compare(model, 4, **options)
-    train_and_compare(experts(), 4, kind=Overriding, **options)
 
 
 def case_router_balance_is_checked():

@@ -28,6 +28,8 @@ def losses_of(trainer: Any) -> list[nn.Module]:
 class Embeddings(Objectives):
     """Each rank's batch is an objective of its own. A loss that gathers the other ranks' rows does that itself."""
 
+    keeps_any_batch_whole = True
+
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._batches: list[Any] = []
@@ -122,8 +124,3 @@ class Embeddings(Objectives):
         with embedded.within(losses_of(self.trainer)), patch(trainer, track_loss_components=note):
             loss = trainer.compute_loss(embedded, inputs, num_items_in_batch=None)
         return Mean(_counting.widened(loss) * trainer._train_batch_size, trainer._train_batch_size)
-
-    def give_up(self, reason: str, step: Step, weighing: Weighing) -> None:
-        super().give_up(reason, step, weighing)
-        # The batches weigh as they did, and a fixed size does not take a row's negatives away.
-        weighing.candidates, weighing.meanwhile = [], None

@@ -37,7 +37,7 @@ def for_trainer(trainer: Any, causal_model: Any, scope: str) -> Balancing | None
 class Balancing(Objectives):
     """Every label of the window weighs the same, and so does every batch's balance."""
 
-    consequence = "The routers are balanced over each batch, and none is cut."
+    consequence = "The routers are balanced over each batch as it was given."
 
     def __init__(self, trainer: Any, causal_model: Any, *, are_joined: bool) -> None:
         super().__init__(trainer)

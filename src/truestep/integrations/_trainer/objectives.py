@@ -34,6 +34,8 @@ class Objectives(abc.ABC):
 
     # Whether the batches of the window on all ranks are one objective. Otherwise each is its own.
     are_joined = False
+    # Whether an overriding `training_step` is taken to couple the rows too. Otherwise a trial decides.
+    keeps_any_batch_whole = False
     # What the user is told if the batches stay as they were given.
     consequence = "Each batch runs whole."
 
@@ -63,7 +65,9 @@ class Objectives(abc.ABC):
     ) -> Report | None:
         """None, with nothing moved, where the two passes cannot run."""
         if not is_stock and not self._is_off:
-            self.give_up("training_step is overridden.", step, weighing)
+            self._give_up("training_step is overridden.", step)
+            if self.keeps_any_batch_whole:
+                _keep_whole(weighing)
         if self._is_off or (window := self.window(batches, step)) is None:
             return None
         model.train()
@@ -78,7 +82,8 @@ class Objectives(abc.ABC):
         except Exception as error:
             if (reason := self._why_not(error, step)) is None:
                 raise
-        self.give_up(reason, step, weighing)
+        self._give_up(reason, step)
+        _keep_whole(weighing)
         return None
 
     def _carrier(self, model: nn.Module) -> Callable[[Window], object]:
@@ -111,10 +116,15 @@ class Objectives(abc.ABC):
             return None
         return next(filter(None, told), None)
 
-    def give_up(self, reason: str, step: Step, weighing: Weighing) -> None:
+    def _give_up(self, reason: str, step: Step) -> None:
         self._is_off = True
         if step.layout._control.index == 0:
             logger.warning("The loss cannot be taken in two passes. %s %s", self.consequence, reason)
+
+
+def _keep_whole(weighing: Weighing) -> None:
+    """The batches weigh the same, and not even a fixed size cuts one."""
+    weighing.candidates, weighing.meanwhile = [], None
 
 
 def _position(piece: Window) -> int:

@@ -121,6 +121,7 @@ class TrainerMixin(hooks.TrainerHooks):
     is_deepspeed_enabled: bool
     is_in_train: bool
     _truestep_evaluates = Evaluation
+    _truestep_loss: type[WindowLoss] = WindowLoss
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -249,7 +250,7 @@ class TrainerMixin(hooks.TrainerHooks):
             self._truestep_objectives = self._truestep_find_objectives()
             stepping.renew()
             sequences = regrouping.Regrouping(self, self._truestep_options, is_causal=shifted)
-            self._truestep = WindowLoss(self, stepping, sequences, shifted=shifted, generates=generates)
+            self._truestep = self._truestep_loss(self, stepping, sequences, shifted=shifted, generates=generates)
         return self._truestep
 
     def _truestep_find_objectives(self) -> Objectives | None:

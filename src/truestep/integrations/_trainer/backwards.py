@@ -12,10 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from truestep._compat import patch, wrap
-from truestep._reducers import Mean, Sum
 from truestep._step.plan import StepPlan
 from truestep._torch.graph import nodes_behind
-from truestep.integrations._trainer.weights import Number, Weight
+from truestep.integrations._trainer.weights import Number, Result, Weight
 from truestep.integrations._trainer.whole_gradients import WholeGradients
 
 Weigh = Callable[[torch.Tensor], Weight]
@@ -33,10 +32,10 @@ class ByStep(TorchFunctionMode):
         super().__init__()
         self._plan, self._weigh, self._later = plan, weigh, later
         self._patches = contextlib.ExitStack()
-        self._result: Mean | Sum | None = None
+        self._result: Result | None = None
         self.needs_gradients = False
 
-    def run(self, accelerator: Any, training_step: Callable[[], object]) -> Mean | Sum | None:
+    def run(self, accelerator: Any, training_step: Callable[[], object]) -> Result | None:
         """None if it has asked for no backward."""
         with patch(accelerator, backward=self._for_accelerator), self._patches:
             self._patches.enter_context(wrap(torch.autograd, backward=self._for_torch))
@@ -82,7 +81,7 @@ def apart(
     plan: StepPlan,
     scale: float,
     whole: WholeGradients | None,
-) -> tuple[Mean | Sum | None, int]:
+) -> tuple[Result | None, int]:
     """It runs its own backwards, and finds this microbatch's gradients, or the `whole`. Also returns how many it ran.
 
     They are weighed afterwards, by the first loss's count. Shards hold the other ranks' too, so there it is before.

@@ -25,7 +25,7 @@ from truestep.integrations._trainer.factors import LossCode
 from truestep.integrations._trainer.regrouping import Regrouping
 from truestep.integrations._trainer.stepping import Stepping
 from truestep.integrations._trainer.weighing import Form, Weighing
-from truestep.integrations._trainer.weights import Count, Counts, Reading, Weight
+from truestep.integrations._trainer.weights import Count, Counts, Reading, Result, Weight
 from truestep.integrations._trainer.window import Batch, Window, rows_of
 
 _TOPIC = "weighing a Trainer's window"
@@ -150,10 +150,10 @@ class WindowLoss:
         with patch(self, _trying=count):
             return self.stepping.current()._adds_up(self._loss_fn, sample)
 
-    def _regrouped_loss_fn(self, inputs: Any) -> Mean | Sum:
+    def _regrouped_loss_fn(self, inputs: Any) -> Result:
         return self._loss_fn((Batch(inputs),))
 
-    def _loss_fn(self, piece: Window) -> Mean | Sum:
+    def _loss_fn(self, piece: Window) -> Result:
         (batch,) = piece
         trainer, step = self._trainer, self.stepping.current()
         news, count = self._glimpsed if step._plan.in_trial else self._news, self._trying or self.weighing.count

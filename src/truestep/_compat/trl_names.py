@@ -1,0 +1,27 @@
+"""The private names of TRL."""
+
+from truestep._compat.names import Library, Owner, names
+
+TRL = Library("trl", "1.20")
+_LOGS = names("patch", "_metrics _total_train_tokens")
+
+SFT = Owner(TRL, "trl.trainer.sft_trainer:SFTTrainer", _LOGS, names("override", "compute_loss"))
+DPO = Owner(
+    TRL,
+    "trl.trainer.dpo_trainer:DPOTrainer",
+    _LOGS,
+    names("override", "_compute_loss"),
+    names("patch", "loss_types loss_weights"),
+)
+GRPO = Owner(
+    TRL,
+    "trl.trainer.grpo_trainer:GRPOTrainer",
+    names("override", "_compute_loss"),
+    names("write", "_step entropy_coef _last_world_entropy"),
+    names("patch", "_metrics _prepare_inputs _current_train_step_time _entropy_window_stats router_aux_loss_coef"),
+)
+# Under TRL's own loss.
+ACCELERATOR = Owner(
+    TRL, "accelerate.accelerator:Accelerator", names("patch", "gather gather_for_metrics reduce pad_across_processes")
+)
+GRADIENT_STATE = Owner(TRL, "accelerate.state:GradientState", names("patch", "sync_gradients"))

@@ -1,0 +1,1 @@
+"""What `integrations.trl` is made of."""

@@ -14,8 +14,9 @@ from truestep._compat import patch
 from truestep._reducers import Mean
 from truestep._step.step import Step
 from truestep.integrations import _counting, _routers
+from truestep.integrations._trainer import window as windows
 from truestep.integrations._trainer.objectives import TOPIC, Objectives
-from truestep.integrations._trainer.window import Batch, Window
+from truestep.integrations._trainer.window import Window
 
 SCOPES = ("batch", "window")
 
@@ -51,7 +52,7 @@ class Balancing(Objectives):
         if has_none or balance is None:
             return None
         self._balance, self._mean_labels = balance, labels / max(number, 1)
-        return tuple(Batch(inputs, position) for position, inputs in enumerate(batches))
+        return windows.of(batches, step._plan.media)
 
     def values(self, model: nn.Module, inputs: Any) -> Mapping[str, object]:
         count = _counting.count_labels(inputs, shifted=True).to(self.trainer.args.device)

@@ -54,7 +54,7 @@ class Evaluation:
     def predict(self, prediction_step: Callable[[Any], Any], inputs: Any) -> Any:
         if self._control.in_attempt:  # An evaluation that compute_metrics has started.
             return prediction_step(inputs)
-        self._prediction_step = prediction_step
+        self._prediction_step, inputs = prediction_step, self._step._plan.media.by_row(inputs)
         (most,) = self._control.maximum(_TOPIC, [max(windows.rows_of(inputs), 1)])
         while True:
             parts = ceil_div(most, self._size or most)
@@ -79,7 +79,7 @@ class Evaluation:
         return outcome
 
     def _whole(self, inputs: Any) -> Any:
-        return self._prediction_step(tree.take_rows(inputs))
+        return self._prediction_step(self._step._plan.media.collated(tree.take_rows(inputs)))
 
     def _in_parts(self, inputs: Any, parts: int) -> Any:
         """Every part is offered the whole batch's `num_items_in_batch`. All ranks run equally many."""

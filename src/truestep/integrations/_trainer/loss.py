@@ -21,6 +21,7 @@ from truestep._reducers import Mean, Sum
 from truestep._report import Report
 from truestep.integrations import _counting
 from truestep.integrations._trainer import backwards, whole_gradients
+from truestep.integrations._trainer import window as windows
 from truestep.integrations._trainer.factors import LossCode
 from truestep.integrations._trainer.regrouping import Regrouping
 from truestep.integrations._trainer.stepping import Stepping
@@ -77,7 +78,7 @@ class WindowLoss:
         self._training_step, self._is_stock = training_step, is_stock
         self.stepping.start_training()
         count, control = self.weighing.count, self.stepping.current().layout._control
-        window = tuple(Batch(inputs, position) for position, inputs in enumerate(batches))
+        window = windows.of(batches, self.stepping.current()._plan.media)
         while True:
             self.weighing.try_again_if_due(window, control, self._adds_up)
             step = self.stepping.current()
@@ -116,7 +117,7 @@ class WindowLoss:
         if self.weighing.forbids_cuts:
             why = "Its loss does not add up over rows, so its batches are not cut. "
         elif not all(rows_of(batch.inputs) for batch in window):
-            why = "A batch that is packed or multimodal, or whose fields differ in their rows, is not cut. "
+            why = "A batch is not cut if it is packed, or if there is no telling which row a field's items belong to. "
         return f"Trainer has run out of memory. {why}A lower per_device_train_batch_size, if it is above 1, may fit."
 
     def _learn_from(self, error: BaseException, window: Window) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from truestep._batch import tree
 from truestep._batch.cutter import ceil_div, even_bounds
+from truestep._batch.media import Media, marked
 from truestep.integrations import _counting
 
 
@@ -26,6 +27,11 @@ class Batch(NamedTuple):
 
 
 Window: TypeAlias = tuple[Batch, ...]
+
+
+def of(batches: list[Any], media: Media) -> Window:
+    """Images go with their rows. The Step gives each microbatch the processor's form again."""
+    return tuple(Batch(media.by_row(inputs), position) for position, inputs in enumerate(batches))
 
 
 def rows(window: Window) -> int:
@@ -54,9 +60,10 @@ def rows_of(inputs: Any) -> int:
 
 
 def _has_fields_across_rows(inputs: Mapping[str, Any]) -> bool:
-    """Packed sequences, and the images or sounds of a multimodal model. One batch's may match its rows by chance."""
-    media = "input_ids" in inputs and any(name.startswith(("pixel_values", "input_features")) for name in inputs)
-    return media or any(name.startswith("cu_seq") or name.endswith("grid_thw") for name in inputs)
+    """Packed sequences, and images or sounds whose rows are not known. One batch's may match its rows by chance."""
+    names = inputs.keys() - marked(inputs)
+    media = "input_ids" in inputs and any(name.startswith(("pixel_values", "input_features")) for name in names)
+    return media or any(name.startswith("cu_seq") or name.endswith("grid_thw") for name in names)
 
 
 def unevenness(inputs: Any) -> float:

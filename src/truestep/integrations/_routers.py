@@ -23,12 +23,12 @@ class Balance(NamedTuple):
         own = self.weight * output["aux_loss"].to(loss.total.device) * loss.count  # type: ignore[union-attr]
         # A balance over no tokens is NaN, and so is its gradient.
         total = torch.where(torch.as_tensor(loss.count) > 0, loss.total - own, 0)
-        routing = _routing(output["router_logits"], self.top_k, inputs.get("attention_mask"))
+        routing = routing_of(output["router_logits"], self.top_k, inputs.get("attention_mask"))
         return {"total": Sum(total), "count": Sum(loss.count), **routing}
 
     def loss(self, whole: Mapping[str, torch.Tensor], weighs_as: float | None = None) -> Mean:
         """Beside other batches, the balance weighs as so many labels. By default as its own."""
-        balance = _balance(whole["chosen"], whole["probability"]).to(whole["total"].device)
+        balance = balance_from(whole["chosen"], whole["probability"]).to(whole["total"].device)
         labels = whole["count"] if weighs_as is None else weighs_as
         return Mean(whole["total"] + self.weight * balance * labels, whole["count"])
 
@@ -50,7 +50,7 @@ def _agrees(function: Any, top_k: int) -> bool:
     """On a few made-up tokens. Some models weigh their layers or choices in another way."""
     logits = tuple(torch.randn(2, 6, top_k + 2, generator=torch.Generator().manual_seed(0), device="cpu").float())
     for mask in (None, torch.tensor([[1, 1, 0], [1, 0, 0]], device="cpu")):
-        ours = _balance(*(each.total / each.count for each in _routing(logits, top_k, mask).values()))  # type: ignore[arg-type]
+        ours = balance_from(*(each.total / each.count for each in routing_of(logits, top_k, mask).values()))  # type: ignore[arg-type]
         try:
             if not torch.allclose(function(logits, top_k + 2, top_k, mask), ours, rtol=1e-4):
                 return False
@@ -59,7 +59,7 @@ def _agrees(function: Any, top_k: int) -> bool:
     return True
 
 
-def _routing(logits: Sequence[torch.Tensor], top_k: int, mask: torch.Tensor | None) -> dict[str, Mean]:
+def routing_of(logits: Sequence[torch.Tensor], top_k: int, mask: torch.Tensor | None) -> dict[str, Mean]:
     """For each expert, over all layers' real tokens."""
     device, chosen, probability, tokens = logits[0].device, [], [], []
     for layer in logits:
@@ -76,5 +76,5 @@ def _routing(logits: Sequence[torch.Tensor], top_k: int, mask: torch.Tensor | No
     }
 
 
-def _balance(chosen: torch.Tensor, probability: torch.Tensor) -> torch.Tensor:
+def balance_from(chosen: torch.Tensor, probability: torch.Tensor) -> torch.Tensor:
     return (chosen * probability).sum() * len(chosen)

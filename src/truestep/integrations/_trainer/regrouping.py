@@ -83,8 +83,9 @@ class Regrouping:
         """The user's own code may go by the batch, and compiled code by its shape."""
         trainer = self._trainer
         is_compiled = trainer.args.torch_compile or any(map(_is_compiled, trainer.model_wrapped.modules()))
-        has_own_loss = getattr(trainer.compute_loss, "__func__", None) is not transformers.Trainer.compute_loss
-        return is_stock and not has_own_loss and not is_compiled
+        loss = getattr(trainer.compute_loss, "__func__", None)
+        is_known = loss is transformers.Trainer.compute_loss or hasattr(loss, "_truestep_goes_by_row")
+        return is_stock and is_known and not is_compiled
 
     def give_up(self, refusal: Refused, weighing: Weighing, *, logs: bool) -> None:
         if self._asked is not None:

@@ -17,6 +17,8 @@ from truestep import Pipeline, Step
 from truestep._torch import dtensor
 
 CLIP = 0.5
+# What a report says of its rank alone.
+ITS_OWN = dict.fromkeys(["microbatch", "spilled", "seconds", "waited", "peak_memory"])
 UNEVEN_ROWS = {1: [3], 2: [3, 1], 4: [3, 0, 1, 2]}
 
 DENSE = layouts.LAYOUTS | {
@@ -148,7 +150,7 @@ def under_every_disturbance(layout, short):
         trial = Trial(lay_out(make_net()), Oracle(make_net(), clip=CLIP), **options)
         disturb(trial)
         trial.oracle.assert_same_change(trial.setup.weights())
-        reports[disturb.__name__] = [repr(report.as_dict() | {"microbatch": 0}) for report in trial.reports]
+        reports[disturb.__name__] = [repr(report.as_dict() | ITS_OWN) for report in trial.reports]
     return reports
 
 

@@ -67,8 +67,8 @@ def failures():
         out_of_memory(trial, "forward", 3)
         trial.follow(make_batch(1, seed=2, length=6), [0, 1])
         # In the second microbatch, once the first has been reduced and ZeRO 3 has learnt what to prefetch.
-        calls = iter(range(100))
-        failing = fault(trial, "backward", lambda rows, calls=calls: next(calls) == 1)
+        calls, plan = iter(range(100)), trial.step._plan
+        failing = fault(trial, "backward", lambda _, calls=calls, plan=plan: not plan.in_trial and next(calls) == 1)
         assert trial.follow(make_batch(12, seed=3)).retries == 1
         failing.remove()
 

@@ -165,7 +165,7 @@ def case_causal_lm_loss_evaluates_and_needs_labels():
 def case_an_untested_version_is_named():
     _, _, model, optimizer, _ = prepared()
     with mock.patch.object(accelerate, "__version__", "9.0.1"):
-        with pytest.warns(UserWarning, match=r"accelerate and is tested with [\d.]+, not 9.0.1"):
+        with pytest.warns(UserWarning, match=r"accelerate and is tested with .+, not 9.0.1"):
             Step(model, optimizer).close()
         del optimizer._is_overflow
         with pytest.raises(ImportError, match=r"accelerate 9.0.1, whose .* has no _is_overflow. Run: pip install"):

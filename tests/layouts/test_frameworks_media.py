@@ -16,7 +16,7 @@ from truestep import Sequences, Step
 from truestep._batch import tree
 from truestep._batch.media import Media
 
-pytest.importorskip("transformers", minversion="5.27")
+pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 import pictures
 

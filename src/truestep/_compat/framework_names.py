@@ -2,7 +2,7 @@
 
 from truestep._compat.names import Library, Owner, names
 
-TRANSFORMERS = Library("transformers", "5.27")
+TRANSFORMERS = Library("transformers", "5.27", tested_from="5.19")
 
 TRAINER = Owner(
     TRANSFORMERS,
@@ -39,7 +39,7 @@ CACHED_LOSS = Owner(
     names("read", "gather_across_devices mini_batch_size mini_batch_num_tokens", "sometimes"),
 )
 
-ACCELERATE = Library("accelerate", "1.16")
+ACCELERATE = Library("accelerate", "1.16", tested_from="1.12")
 
 ACCELERATOR = Owner(ACCELERATE, "accelerate.accelerator:Accelerator", names("patch", "backward"))
 GRADIENT_STATE = Owner(ACCELERATE, "accelerate.state:GradientState", names("patch", "sync_gradients", "sometimes"))

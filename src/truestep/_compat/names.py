@@ -22,8 +22,10 @@ Presence: TypeAlias = Literal["always", "lazy", "sometimes", "hint"]
 @dataclass(frozen=True)
 class Library:
     package: str
-    # As many parts of the version as have to agree.
+    # The newest tested version, and the oldest if there are several, with as many parts as have to agree.
     tested: str
+    tested_from: str = ""
+    # Any before this is refused.
     oldest: Version = (0, 0)
 
     @property
@@ -40,12 +42,12 @@ class Library:
 
     def check_version(self) -> None:
         """Refuse one that is too old, and warn of any other that is untested."""
-        found = (
-            f"truestep relies on private parts of {self.package} and is tested with {self.tested}, not {self.version}."
-        )
+        tested = f"{self.tested_from} to {self.tested}" if self.tested_from else self.tested
+        found = f"truestep relies on private parts of {self.package} and is tested with {tested}, not {self.version}."
         if _minor(self.version) < self.oldest:
             raise ValueError(f"{found} Run: {self.remedy}")
-        if not f"{self.version.partition('+')[0]}.".startswith(f"{self.tested}."):
+        first, last = _parts(self.tested_from or self.tested), _parts(self.tested)
+        if not first <= _parts(self.version)[: len(last)] <= last:
             warnings.warn(f"{found} Compare a run with `truestep check`, or run: {self.remedy}", stacklevel=3)
 
 
@@ -117,8 +119,12 @@ def _expected(owner: Owner, version: str) -> list[Name]:
     return [entry for entry in owner.names if entry.is_expected_in(version)]
 
 
+def _parts(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)))
+
+
 def _minor(version: str) -> Version:
-    major, minor, *_ = *map(int, re.findall(r"\d+", version)), 0, 0
+    major, minor, *_ = *_parts(version), 0, 0
     return major, minor
 
 

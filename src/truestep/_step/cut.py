@@ -174,6 +174,11 @@ class Cut:
         return self.cutter.largest(count) if (count := self._pieces_here()) else 0
 
     @property
+    def forced_size(self) -> int:
+        """The size, if a lack of memory has chosen it. Otherwise 0."""
+        return self.size if self.is_ours else 0
+
+    @property
     def can_shrink(self) -> bool:
         return self.is_auto and not self.is_forbidden and self.size > self._unit
 

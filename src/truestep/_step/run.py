@@ -36,6 +36,7 @@ from truestep._step.spilling import Spilling
 from truestep._step.state import State
 from truestep._step.totals import Flags, Totals
 from truestep._torch import dtensor
+from truestep._torch.dynamo import allow_graphs_for
 from truestep._torch.graph import Edges, kinds_of_edges
 
 _KEYS = ("first_stage_shapes", "other_stages_shapes")
@@ -156,6 +157,8 @@ class Run:
             ]
         self.results, (real, padding) = LocalResults(self._layout), self._with_padding()
         self.spilling.choose(real + padding, self.cut.cutter.reading, is_finest=not self.cut.can_shrink)
+        if self.cut.forced_size or self.spilling.is_on:
+            allow_graphs_for((self.cut.forced_size, self.spilling.is_on))
         taking = self._take_real if take is None else functools.partial(take, self.results)
         passes = Passes(
             plan, call_log, self._snapshots, taking, len(real), self._watch, self.spilling.around, self.context

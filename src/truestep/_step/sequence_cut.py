@@ -160,6 +160,10 @@ class SequenceCut(Cut):
         self.size = self._failed or self.size
 
     @property
+    def forced_size(self) -> int:
+        return self._sizes.tokens.size if self.is_auto else 0
+
+    @property
     def can_shrink(self) -> bool:
         return self.is_auto and not self.is_forbidden and bool(self._failed)
 

@@ -69,6 +69,30 @@ def expect_any_size(tensor: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor
     return tensor
 
 
+class _Allowance:
+    """Dynamo compiles a function a few times only, and then runs new shapes uncompiled, or raises under `fullgraph`."""
+
+    def __init__(self) -> None:
+        self._cuts: set[object] = set()
+        # The user's limit, and what was last put in its place.
+        self._given = self._raised = 0
+
+    def extend_for(self, cut: object) -> None:
+        """Each way of running a batch that memory forces on us may compile as often as the user's own way.
+
+        The limit stays raised, as the graphs stay cached. `accumulated_recompile_limit` still bounds them all.
+        """
+        if "torch._dynamo" in sys.modules:
+            config: Any = torch._dynamo.config
+            if config.recompile_limit != self._raised:
+                self._given = config.recompile_limit
+            self._cuts.add(cut)
+            config.recompile_limit = self._raised = self._given * (1 + len(self._cuts))
+
+
+allow_graphs_for = _Allowance().extend_for
+
+
 def uncompiled() -> contextlib.AbstractContextManager[object]:
     """For passes whose shapes will not come again."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()

@@ -47,7 +47,8 @@ def run_page(page):
 
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/monitoring.md", "docs/reruns.md", "docs/cuts.md", "docs/objective.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("api", "monitoring", "reruns", "cuts", "objective", "sequences"))],
 )
 def test_page(page, world):
     assert all(run(world, run_page, page))

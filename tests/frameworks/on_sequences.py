@@ -28,7 +28,7 @@ def rows_of(lengths):
 
 def train(lengths=UNEVEN, size=4, steps=2, model=None, collator=collate, fits=lambda shape: True, **options):
     """Returns the shapes that the model was given, and those that stock would give it."""
-    model, rows, shapes = model or make_model("llama"), rows_of(lengths), []
+    model, rows, shapes = model or make_model("llama"), options.pop("rows", None) or rows_of(lengths), []
     oracle = oracle_of(model, loss=options.pop("loss", one_by_one))
     extra = {"data_collator": collator, **options.pop("extra", {})}
     sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": steps}
@@ -50,10 +50,10 @@ def train(lengths=UNEVEN, size=4, steps=2, model=None, collator=collate, fits=la
 
 def one_by_one(model, rows):
     totals = (
-        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="sum")
-        for ids in (row["input_ids"] for row in rows)
+        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
+        for ids, labels in (row.values() for row in rows)
     )
-    return sum(totals), sum(len(row["input_ids"]) - 1 for row in rows)
+    return sum(totals), sum((row["labels"][1:] != -100).sum() for row in rows)
 
 
 def tokens(shapes):
@@ -97,6 +97,7 @@ def case_where_batches_run_as_given():
         {"extra": {"step_options": {"split": None}}},
         {"extra": {"step_options": {"microbatch": 4}}},
         {"kind": OwnLoss},
+        {"neftune_noise_alpha": 1e-9},
         {"collator": lambda rows: collate(rows) | {"unknown": torch.ones(len(rows))}},
     ):
         shapes, stock = train(**options)
@@ -113,9 +114,41 @@ def case_a_failed_trial_is_one_line():
     model = make_model("llama")
     model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + hidden.mean(1, keepdim=True))
     with warnings_logged() as lines:
-        shapes, stock = train(UNEVEN * 2, model=model, loss=with_batch_widths)
+        trusting = {"step_options": {"check_cuts": False}}  # That is no word on trimming.
+        shapes, stock = train(UNEVEN * 2, model=model, loss=with_batch_widths, extra=trusting)
     assert shapes[-4:] == stock
     assert ["cannot trim the padding" in line.args[1] for line in lines] == [True] * (dist.get_rank() == 0)
+
+
+def case_a_shape_that_fails_after_the_trials():
+    def picky(_, inputs):
+        if inputs[0].shape[:2] == (5, 8) and dist.get_rank() == 1:
+            raise RuntimeError("No kernel for this shape")
+
+    def make():
+        model = make_model("llama")
+        model.model.norm.register_forward_pre_hook(picky)
+        return model
+
+    with warnings_logged() as lines:
+        shapes, stock = train([100, 95, 3, 4, 5, 6, 7, 100, 5, 6, 7, 8, 90, 4, 3, 100], model=make())
+    assert shapes[-2:] == stock
+    assert ["No kernel" in line.args[1] for line in lines] == [True] * (dist.get_rank() == 0)
+    with pytest.raises(RuntimeError, match="No kernel"):
+        asked = {"step_options": {"split": Sequences()}}
+        train([100, 95, 3, 4, 5, 6, 7, 100, 5, 6, 7, 8, 90, 4, 3, 100], model=make(), extra=asked)
+
+
+def case_a_row_without_labels_under_a_mean_by_hand():
+    def by_hand(output, labels, num_items_in_batch):
+        counts, logits = labels[:, 1:] != -100, output.logits[:, :-1].mT
+        losses = torch.nn.functional.cross_entropy(logits, labels[:, 1:].clamp(min=0), reduction="none")
+        return (losses * counts).sum() / counts.sum()
+
+    rows = rows_of([200, *UNEVEN[1:], *UNEVEN])
+    rows[0]["labels"] = torch.full([200], -100)
+    shapes, stock = train(rows=rows, extra={"compute_loss_func": by_hand})
+    assert shapes[-2:] != stock[-2:]
 
 
 def case_padding_free_batches_recover():

@@ -135,7 +135,9 @@ def train_grpo(above=None, extra=None, windows=2, loss=None, model=None, **optio
 
     own = {name: options.pop(name) for name in ("fsdp", "fsdp_config", "steps_per_generation") if name in options}
     one_batch = options | {"gradient_accumulation_steps": 1}
-    stock = Stock(make_trainer(trl.GRPOTrainer, copy.deepcopy(model), rows, {"reward_funcs": reward}, **one_batch), loss)
+    stock = Stock(
+        make_trainer(trl.GRPOTrainer, copy.deepcopy(model), rows, {"reward_funcs": reward}, **one_batch), loss
+    )
     with accelerate_as_on_gpus():
         trainer = make_trainer(Recording, model, rows, {"reward_funcs": counted, **(extra or {})}, **options, **own)
         if above:
@@ -189,7 +191,11 @@ def train_sft(above=None, extra=None, rows=None, model=None, size=WINDOW, **opti
     model = model or make_model("llama")
     rows = rows or [{"prompt": text(at, 1 + at % 3), "completion": text(50 + at, 1 + at * 5 % 9)} for at in range(22)]
     stock = make_trainer(trl.SFTTrainer, copy.deepcopy(model), rows, **options)
-    windows, stock, trainer = windows_of(stock, size), Stock(stock), make_trainer(SFTTrainer, model, rows, extra, **options)
+    windows, stock, trainer = (
+        windows_of(stock, size),
+        Stock(stock),
+        make_trainer(SFTTrainer, model, rows, extra, **options),
+    )
     if above:
         fails_above(trainer.model, above)
     trainer.train()

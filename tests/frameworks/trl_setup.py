@@ -99,7 +99,9 @@ class Stock:
                 wanted["num_tokens"] //= dist.get_world_size()
             wanted |= {"loss": loss, "grad_norm": norm}
             assert norm > 0
-            assert {name: logged.get(name) for name in wanted} == pytest.approx(wanted, rel=tolerance, abs=tolerance / 5)
+            assert {name: logged.get(name) for name in wanted} == pytest.approx(
+                wanted, rel=tolerance, abs=tolerance / 5
+            )
         self.oracle.assert_same_change(weights_of(trainer.model), tolerance)
 
 

@@ -62,14 +62,14 @@ def numbers(report):
 
 
 class Sharded:
-    def __init__(self, kind, start):
+    def __init__(self, kind, start, **more):
         self.kind, self.net = kind, Net(start)
         if kind == "fsdp2":
             self.model = fully_shard(self.net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
         else:
             self.model = FullyShardedDataParallel(self.net, use_orig_params=True, device_id=torch.device("cpu"))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.003)
-        self.step = Step(self.model, self.optimizer, **options(kind))
+        self.step = Step(self.model, self.optimizer, **options(kind), **more)
 
     def take(self, indices):
         shares = [batch(index).chunk(dist.get_world_size())[dist.get_rank()] for index in indices]

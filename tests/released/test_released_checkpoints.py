@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from released_runs import resume_sharded, with_trainer
+import torch.distributed.checkpoint as dcp
+from released_runs import SAVED_AFTER, Sharded, batch, resume_sharded, with_trainer
 
 from harness.ranks import run
+from truestep import Mean, Sequences
 
 HERE = Path(__file__).parent
 WENT_ON = json.loads((HERE / "went_on.json").read_text())
@@ -24,6 +26,20 @@ def assert_same(end, released):
 def test_a_distributed_checkpoint_resumes(kind, ranks):
     for end in run(ranks, resume_sharded, kind, HERE / kind):
         assert_same(end, WENT_ON[kind])
+
+
+def resume_in_tokens():
+    """The saved size is one row, which as a number of tokens would part these two."""
+    training, rows = Sharded("fsdp2", start=5.0, split=Sequences("rows")), batch(0)[:2]
+    dcp.load(training.state(), checkpoint_id=HERE / "fsdp2")
+    saved = training.step.state_dict()
+    report = training.step(lambda each: Mean(training.model(each["rows"].sum(0)[None])["loss"], 2), {"rows": rows})
+    assert (saved["counters"]["steps"], saved["microbatch"]["size"]) == (SAVED_AFTER, 1)
+    assert report.microbatch == rows.numel()
+
+
+def test_saved_rows_are_not_read_as_tokens():
+    run(2, resume_in_tokens)
 
 
 def test_a_trainer_checkpoint_resumes(tmp_path):

@@ -131,6 +131,18 @@ def test_rows_without_labels_prove_nothing():
     Beside(loss=loss).refuses(batch | {"weight": (batch["attention_mask"].sum(1) > 30).long()}, "cannot trim")
 
 
+def test_a_microbatch_without_labels_costs_no_step():
+    def by_hand(model, batch):
+        counts = batch["labels"][:, 1:] != -100
+        mean = (model(**batch)[:, :-1].square().sum(2) * counts).sum() / counts.sum()
+        return mean * counts.sum(), counts.sum()
+
+    batch, beside = padded([150, 5, 7, 9]), Beside(loss=by_hand)
+    batch["labels"][0] = -100
+    assert beside.follow(batch).applied
+    assert beside.follow(padded([150, 5, 7, 9])).microbatch == 150
+
+
 def test_check_cuts_turns_the_trials_off():
     beside = Beside(check_cuts=False)
     beside.follow(padded())

@@ -114,6 +114,23 @@ def context_parallel(name):
     oracle.assert_same_change(setup.weights(), tolerance=1e-4)
 
 
+def sums_each_column():
+    """What the ranks exchange goes by the width alone."""
+    setup, oracle, batch = layouts.build("ddp", Attending()), Oracle(Attending(), loss=language_loss), padded()
+    step = Step(setup.model, sgd(setup.parameters()), split=Sequences())
+
+    def loss_fn(microbatch):
+        dist.all_reduce(microbatch["attention_mask"].sum(0))
+        return Mean(*language_loss(setup.model, microbatch))
+
+    oracle.follow(step(loss_fn, share_of(setup, batch, [4, 4])), batch)
+    oracle.assert_same_change(setup.weights(), tolerance=1e-4)
+
+
+def test_ranks_that_exchange_columns_keep_their_width():
+    run(2, sums_each_column, reuse=True)
+
+
 @pytest.mark.parametrize("name", ["unwrapped", "fsdp"])
 def test_context_parallel_ranks_keep_their_rows_alike(name):
     run(2, context_parallel, name, reuse=True)

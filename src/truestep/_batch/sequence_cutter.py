@@ -179,7 +179,7 @@ class SequenceCutter(Cutter):
         return microbatch
 
     @functools.cached_property
-    def _is_mute(self) -> list[bool]:
+    def is_mute(self) -> list[bool]:
         """A row with no label shows nothing. Ranks that hold parts of the same rows must choose alike."""
         is_told = self._parts and any(row.later_labels for row in self.table.rows)
         return [is_told and not row.later_labels for row in self.table.rows]
@@ -187,7 +187,7 @@ class SequenceCutter(Cutter):
     def _paddings(self, change: Change, *, narrow: bool, every: bool) -> list[tuple[list[Piece], list[Piece]]]:
         """A row as it was given, and as it will run."""
         moved, sides = [piece for _, piece in self._moved(change)], []
-        for piece in moved if every else sorted(moved, key=lambda piece: self._is_mute[piece.rows[0]])[:1]:
+        for piece in moved if every else sorted(moved, key=lambda piece: self.is_mute[piece.rows[0]])[:1]:
             width = self.table.rows[piece.rows[0]].width
             width = (
                 min(width, piece.width + self._multiple * ceil_div(piece.width, self._multiple)) if narrow else width
@@ -208,7 +208,7 @@ class SequenceCutter(Cutter):
                 parts = [self.table.whole(each) for each in (rows[:1], rows[1:])]
             sides.append(([whole], parts))
         if not sides and self.trying == Change.PACKING:
-            row = min(range(len(self._widths)), key=lambda row: (self._is_mute[row], self._widths[row]))
+            row = min(range(len(self._widths)), key=lambda row: (self.is_mute[row], self._widths[row]))
             return [([self._trimmed([row])], [self._packed([row])])]
         return sides
 
@@ -220,7 +220,7 @@ class SequenceCutter(Cutter):
         def price(rows: Sequence[int]) -> tuple[bool, bool, int, int, int]:
             tokens, facts = len(rows) * max(widths[row] for row in rows), [self.table.rows[row] for row in rows]
             loses_nothing = self._packs and all(row.labels == row.later_labels for row in facts)
-            return 0 < self._budget < tokens, loses_nothing, sum(self._is_mute[row] for row in rows), -len(rows), tokens
+            return 0 < self._budget < tokens, loses_nothing, sum(self.is_mute[row] for row in rows), -len(rows), tokens
 
         runs = [
             list(range(at, min(at + count, stop)))
@@ -252,11 +252,11 @@ class SequenceCutter(Cutter):
         ]
 
     def copies(self, count: int, *, narrow: bool) -> list[Any]:
-        """A microbatch of the first row so many times, whose shape depends on nothing but the batch's."""
+        """The first row so many times, in a shape that depends on nothing but the batch's and grows both ways."""
         if not self.rows:
             return []
         width, most = self.table.rows[0].width, max(self._budget // 2, 1) if self.is_capped else 2**62
-        width = min(width, most, 2 * self._multiple) if narrow else width
+        width = min(width, most, (count + 1) * self._multiple) if narrow else width
         return [self.table.take(Piece([0] * count, [0] * count, [width] * count))]
 
 

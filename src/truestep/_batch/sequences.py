@@ -64,7 +64,7 @@ class Sequences:
 
 
 class Refused(ValueError):
-    """A trial has shown that `Sequences` would change the result. All ranks raise it, and nothing has moved."""
+    """`Sequences` would change the result, or make the model fail. All ranks raise it, and nothing has moved."""
 
     # The message without its remedy.
     finding = ""

@@ -163,6 +163,14 @@ class Cut:
     def locate(self, failure: Failure, place: Place) -> None:
         """A collective after memory has run out, for a cut whose microbatches differ in size."""
 
+    def refusal_after(self, failure: Failure) -> Exception | None:
+        """For an error that may be the cut's doing, if the caller can do without the cut."""
+        return None
+
+    def may_have_caused_nan(self) -> bool:
+        """After an attempt that was not finite. If so, the next one is cut in a way that cannot."""
+        return False
+
     @property
     def smallest_size(self) -> str:
         size = "one row" if self.size <= 1 else f"one group of {self.size} rows"

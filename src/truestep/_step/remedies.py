@@ -42,7 +42,7 @@ class Remedies:
         if failure.parted and cut.is_ours and not cut.is_forbidden and not failure.interrupted:
             return self.forbid_cut(Finding(Outcome.RAISES, failure.cause.message))
         if not failure.out_of_memory or failure.interrupted:
-            raise self._in_our_words(failure)
+            raise cut.refusal_after(failure) or self._in_our_words(failure)
         if failure.reached_outside:
             raise StepError(
                 f"Out of memory on {_where(failure)}, and the batch cannot be run again: loss_fn communicates with "

@@ -321,7 +321,7 @@ class Run:
 
     def must_repeat(self, totals: Totals) -> bool:
         """Whether an attempt that fitted is of no use: a bucket was sent too soon, a parameter that the plan lacks was
-        thawed, its cut needs a trial, or the fp16 divisor was far off.
+        thawed, its cut needs a trial or may have caused a NaN, or the fp16 divisor was far off.
         """
         plan, flags = self.plan, totals.flags
         plan.overlaps &= not flags.sent_too_soon
@@ -333,7 +333,7 @@ class Run:
             if divisor.is_far_off(self._divisor(), totals.count or 0, overflowed=overflowed):
                 self._known_count, plan.observed.overflowed = totals.count, True
                 return True
-        return False
+        return self.training and not totals.is_finite and self.cut.may_have_caused_nan()
 
     def learn_from(self, totals: Totals) -> None:
         """Choose the size for the next batch, the guess at its count, and what to copy before it."""

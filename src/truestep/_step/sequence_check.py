@@ -98,7 +98,7 @@ class _Trial(Trial):
         )
 
     def mixes_ranks(self, cut: SequenceCut) -> bool:
-        """Whether data ranks send each other something that goes by row, as under context parallelism.
+        """Whether data ranks send each other something that goes by shape, as under context parallelism.
 
         Their microbatches must then stay alike. So must these passes', since a mismatch would end the process.
         """

@@ -9,7 +9,7 @@ from typing import Any
 
 from truestep._batch import forms, row_order
 from truestep._batch.sequence_cutter import Change, Costs, SequenceCutter, costs_of
-from truestep._batch.sequences import Sequences, Traits, traits_of
+from truestep._batch.sequences import Refused, Sequences, Traits, traits_of
 from truestep._batch.sizer import Sizes
 from truestep._batch.token_rows import TokenRows
 from truestep._recovery.guard import Failure
@@ -35,7 +35,7 @@ def costs_under(plan: StepPlan, traits: Traits) -> Costs:
 class SequenceCut(Cut):
     """`size` is the most tokens in a microbatch of any rank."""
 
-    keys = (*_LIMITS, *SHARED_KEYS, "rows", "ours", "sorts")
+    keys = (*_LIMITS, *SHARED_KEYS, "rows", "ours", "sorts", "mute")
     noun = "token"
     graphs_read = 1  # Every healthy step is cut.
     cutter: SequenceCutter
@@ -49,6 +49,8 @@ class SequenceCut(Cut):
         # The tokens of the microbatch that ran out of memory: 0 if it cannot be cut, and None before a failure.
         self._failed: int | None = None
         self._failures = 0
+        # Whether any rank has a row without a label, and whether this batch has been found to need its own order.
+        self._has_mute = self._keeps_shape = False
 
     @functools.cached_property
     def _traits(self) -> Traits:
@@ -66,7 +68,7 @@ class SequenceCut(Cut):
     def propose(self) -> dict[str, int]:
         plan, options, sequences = self._plan, self._options, self.sequences
         if not self._are_agreed:
-            keeps_shape = self._traits.goes_by_width or bool(self.verdict.mixes_ranks)
+            keeps_shape = self._keeps_shape or self._traits.goes_by_width or bool(self.verdict.mixes_ranks)
             self._limits = {"keeps_shape": int(keeps_shape), "forbidden": int(self.why_not() is not None)}
         costs = costs_under(plan, self._traits)
         is_free = not any(self._limits.values())
@@ -82,6 +84,7 @@ class SequenceCut(Cut):
             **{"highest_limits": checksum, "lowest_limits": -checksum, "sorts": cutter.sorts},
             **{"rows": cutter.rows or 0, "count": count, "size": cutter.largest(count), "tokens": cutter.tokens()},
             **{"empty": not count, "lender": plan.layout._control.index + 1 if count else 0},
+            "mute": cutter.sorts and any(cutter.is_mute),
             "ours": bool(changes) if cutter.sorts else is_cut and self.is_auto,
             "due": _NOW if self.is_doubted else self._urgency(changes),
         }
@@ -120,7 +123,7 @@ class SequenceCut(Cut):
         self.rows, self.lender, self.has_empty = agreed["rows"], agreed["lender"] - 1, bool(count and agreed["empty"])
         self.tokens, self.size = agreed["tokens"] * len(self._plan.layout._global.data), agreed["size"]
         self.sorts, self.is_forbidden, self._failed = bool(agreed["sorts"]), bool(agreed["forbidden"]), None
-        self.is_ours = bool(agreed["ours"]) or (self.sorts and count > 1)
+        self.is_ours, self._has_mute = bool(agreed["ours"]) or (self.sorts and count > 1), bool(agreed["mute"])
         self.is_due = agreed["due"] == _NOW or (agreed["due"] == _IF_FINER and count > 1 and self.is_ours)
         is_free = self.cutter.sorts or (self.is_ours and self.is_auto)
         self.cutter.refine(count if is_free else self._own_count and allowed(self._own_count))
@@ -158,6 +161,21 @@ class SequenceCut(Cut):
             tokens = own if is_one and (place.index < 2 or not own) else max(sizes)
         (self._failed,) = self._plan.layout._control.maximum("looking for more memory", [tokens])
         self.size = self._failed or self.size
+
+    def refusal_after(self, failure: Failure) -> Exception | None:
+        """A trial has seen only a few shapes, and a model may fail on others."""
+        is_regrouped_for_adapter = self.sequences._ceiling and self.sorts and self.is_ours
+        if not is_regrouped_for_adapter or failure.interrupted or failure.reached_outside:
+            return None
+        refusal = Refused(f"On sorted and trimmed rows, the step fails with {failure.cause.message.rstrip('.')}.")
+        refusal.finding, refusal.__cause__ = str(refusal), failure.exception()
+        return refusal
+
+    def may_have_caused_nan(self) -> bool:
+        """Sorting may leave a microbatch with no label, where a mean that is taken by hand has a gradient of 0/0."""
+        is_suspect = self._has_mute and self.is_ours
+        self._keeps_shape |= is_suspect
+        return is_suspect
 
     @property
     def forced_size(self) -> int:

@@ -96,11 +96,12 @@ class WindowLoss:
                     report = step(self._loss_fn, to_run)
                 else:
                     to_run = ()
-                    with patch(step._plan.options, split=sequences, rows=None):
+                    with patch(step._plan.options, **self._regrouping.options(sequences, step._plan)):
                         report = step(self._regrouped_loss_fn, batches)
                 break
             except Refused as refusal:
-                self._regrouping.give_up(refusal, self.weighing, logs=control.index == 0)
+                if not self._learn_from(refusal, window):
+                    self._regrouping.give_up(refusal, self.weighing, logs=control.index == 0)
             except BaseException as error:
                 if self._learn_from(error, window):
                     continue
@@ -122,22 +123,23 @@ class WindowLoss:
 
     def _learn_from(self, error: BaseException, window: Window) -> bool:
         """Whether the window may start again. A collective, as a Step raises on all ranks."""
-        control, is_memory = self.stepping.current().layout._control, isinstance(error, torch.OutOfMemoryError)
+        control = self.stepping.current().layout._control
+        is_of_cut = isinstance(error, torch.OutOfMemoryError | Refused)
         if not absence.have_met(control):
             return False
         # A cut may have been forbidden only because its parts were weighed wrongly.
-        news = self._news or (self._glimpsed if is_memory else _News())
-        is_fatal = not (is_memory or isinstance(error, _StartAgain | StepError))
+        news = self._news or (self._glimpsed if is_of_cut else _News())
+        is_fatal = not (is_of_cut or isinstance(error, _StartAgain | StepError))
         try:
             told = control.gather(_TOPIC, [is_fatal, dataclasses.astuple(news), self.weighing.met])
         except StepError:
             return False
         heard = [_News(*each) for _, each, _ in told]
-        if isinstance(error, _StartAgain) and any(fatal for fatal, _, _ in told):
+        if isinstance(error, _StartAgain | Refused) and any(fatal for fatal, _, _ in told):
             raise StepError("The step failed on another rank, which has raised the cause.") from None
         if any(fatal for fatal, _, _ in told) or not any(heard):
             return False
-        error.__traceback__ = None  # Its frames hold the attempt's tensors.
+        error.__traceback__ = error.__cause__ = None  # Their frames hold the attempt's tensors.
         habits, outside = {h for each in heard for h in each.habits}, {at for each in heard for at in each.outside}
         self._habits |= habits
         self.stepping.claim(outside)

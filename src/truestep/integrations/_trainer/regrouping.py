@@ -80,16 +80,20 @@ class Regrouping:
         return table if self._asked is not None or (is_known and len(table.batches) == len(batches)) else None
 
     def _is_plain(self, is_stock: bool) -> bool:
-        """The user's own code may go by the batch, and compiled code by its shape."""
+        """The user's own code may go by the batch, compiled code by its shape, and NEFTune's noise by its width."""
         trainer = self._trainer
         is_compiled = trainer.args.torch_compile or any(map(_is_compiled, trainer.model_wrapped.modules()))
         loss = getattr(trainer.compute_loss, "__func__", None)
         is_known = loss is transformers.Trainer.compute_loss or hasattr(loss, "_truestep_goes_by_row")
-        return is_stock and is_known and not is_compiled
+        return is_stock and is_known and not is_compiled and not trainer.args.neftune_noise_alpha
+
+    def options(self, sequences: Sequences, plan: StepPlan) -> dict[str, Any]:
+        """Whoever trusts cuts has not thereby vouched for what nobody asked for."""
+        return {"split": sequences, "rows": None, "check_cuts": plan.options.check_cuts or self._asked is None}
 
     def give_up(self, refusal: Refused, weighing: Weighing, *, logs: bool) -> None:
         if self._asked is not None:
-            raise refusal
+            raise refusal.__cause__ or refusal
         if logs and not self._refused:
             logger.warning("The batches run as they were given, padding and all. %s", refusal.finding)
         self._refused.add(weighing.count)

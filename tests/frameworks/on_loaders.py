@@ -80,6 +80,26 @@ def case_each_row_is_left_once_on_any_number_of_ranks():
         assert sorted(seen) == list(range(count)), (ranks, count, size, split, kind)
 
 
+def case_a_collator_that_reorders_loses_no_row():
+    def noisy(rows):
+        return default_collate(rows) | {"place": torch.arange(len(rows)), "noise": torch.rand(len(rows))}
+
+    def by_size(rows):
+        return noisy(sorted(rows, key=lambda row: row["id"]))
+
+    step = Step(DistributedDataParallel(Net()))
+    for collator, workers, repeats in [(noisy, 0, []), (by_size, 0, [0]), (by_size, 1, [0])]:
+        loader = DataLoader(
+            rows_of(7), 4, collate_fn=collator, num_workers=workers, multiprocessing_context="fork" if workers else None
+        )
+        (found,) = [
+            (torch.get_rng_state(), ids_in(step, batch), torch.get_rng_state())
+            for batch in Accelerator().prepare(loader)
+        ]
+        assert sorted(found[1]) == [*repeats, *range(7)]
+        assert torch.equal(found[0], found[2])
+
+
 def case_a_step_on_accelerates_last_batch():
     accelerator, net, rows = Accelerator(), Net(), rows_of(11)
     oracle = Oracle(net)

@@ -18,6 +18,7 @@ from on_trainer_losses import (
     last_logits,
     token_losses,
     token_mean,
+    tokens,
     with_loss,
 )
 from torch.nn.functional import cross_entropy
@@ -149,7 +150,7 @@ def case_an_override_finds_the_whole_window_after_its_last_backward():
         return Asking if asks else Blind
 
     # With 20 rows, one rank has no batch in the last window. With 14, it has fewer microbatches.
-    for steps, count, options in [(2, 20, {}), (1, 14, {}), (2, 16, FSDP)]:
+    for steps, count, options in [(2, 20, {}), (1, 14, {}), (2, 20, FSDP)]:
         oracle, fault = oracle_of(model := make_model("llama"), None), above_two_rows if steps == 1 else None
         oracle.optimizer.register_step_pre_hook(
             lambda *_, own=oracle.model: torch.nn.utils.clip_grad_value_(own.parameters(), 0.02)
@@ -163,6 +164,65 @@ def case_an_override_finds_the_whole_window_after_its_last_backward():
             oracle.step(collate(ROWS[:count][start : start + 8 * steps]))
         oracle.assert_same_change(weights_of(model), 1e-4)
         assert not fault or trainer.last_report.microbatch == 2
+
+
+def case_a_mask_under_fsdp_where_one_rank_has_no_batch():
+    class Masked(Trainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            self.model.model.norm.weight.grad.zero_()
+            return loss
+
+    def masked(model, batch):
+        model.model.norm.weight.requires_grad_(False)
+        return token_mean(model, batch)
+
+    with accelerate_as_on_gpus():
+        compare(make_model("llama"), masked, whole=True, kind=Masked, rows=ROWS[:12], **FSDP)
+
+
+def case_only_one_rank_runs_a_second_backward():
+    def tagged(rows):
+        return collate(rows) | {"twice": torch.tensor([row["twice"] for row in rows])}
+
+    def again(model, batch):
+        return token_losses(model, batch)[batch["twice"]].sum() / tokens(batch).sum()
+
+    class Repeating(with_loss(token_mean)):
+        def training_step(self, model, inputs, *args):
+            loss = super().training_step(model, inputs, *args)
+            if inputs["twice"].any():
+                (extra := again(model, self._prepare_inputs(inputs))).backward()
+                loss += extra.detach()
+            return loss
+
+    rows = [row | {"twice": at == 5} for at, row in enumerate(ROWS[:8])]
+    options = {"kind": Repeating, "rows": rows, "collate": tagged, "gradient_accumulation_steps": 1}
+    compare(make_model("llama"), lambda *given: token_mean(*given) + again(*given), whole=True, **options)
+
+
+def case_gradients_that_are_made_by_other_means_are_weighed():
+    def assigned(model, loss):
+        params = list(model.parameters())
+        for param, grad in zip(params, torch.autograd.grad(loss, params), strict=True):
+            param.grad = grad if param.grad is None else param.grad + grad
+
+    def seeded(_, loss):
+        loss.backward(torch.ones_like(loss))
+
+    def in_two_parts(model, loss):
+        loss.backward(inputs=list(model.lm_head.parameters()), retain_graph=True)
+        loss.backward(inputs=list(model.model.parameters()))
+
+    for backward, steps in [(assigned, 2), (seeded, 1), (in_two_parts, 2)]:
+
+        class ByHand(Trainer):
+            def training_step(self, model, inputs, _, backward=backward):
+                backward(self.model, loss := self.compute_loss(model, self._prepare_inputs(inputs)))
+                return loss.detach()
+
+        options = {"rows": ROWS[: 8 * steps], "gradient_accumulation_steps": steps}
+        compare(make_model("llama"), token_mean, whole=True, kind=ByHand, **options)
 
 
 def case_sync_gradients_holds_once_in_a_window():

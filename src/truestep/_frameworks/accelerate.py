@@ -127,6 +127,9 @@ class _Dispatched(_Loop):
 class _Sharded(_Loop):
     """Each rank makes its own batches. `remainder` goes by the dataset, of which a sampler may draw more or less."""
 
+    def __init__(self, loader: Any) -> None:
+        self._loader = self.collating = loader
+
     def share(self) -> Share | None:
         loader = self._loader
         if not loader.end_of_dataloader or not loader.in_order:

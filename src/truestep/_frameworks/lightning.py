@@ -68,7 +68,7 @@ class _Loop(repeats.Loop):
         known = DistributedSampler, sys.modules["lightning.fabric.utilities.distributed"].DistributedSamplerWrapper
         if type(sampler) not in known or sampler.drop_last:
             return None
-        size = 1 if batches is None else batches.batch_size
+        self.collating, size = loader, 1 if batches is None else batches.batch_size
         rows = sampler.num_samples - index * size
         is_short = sampler.total_size - sampler.num_replicas + sampler.rank >= len(sampler.dataset)
         return Share(rows - 1, rows) if is_short and 0 < rows <= size else None

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from truestep._batch import tree
 from truestep._comm import c10d
+from truestep._frameworks import collators
 from truestep._recovery import intercept
 from truestep._torch import dtensor
 
@@ -30,6 +31,12 @@ class Loop:
 
     # The one that the loop is at.
     batch: Any = None
+    # The loader whose collator has been given the repeats with the other rows, if any.
+    collating: Any = None
+
+    @functools.cached_property
+    def has_repeats_last(self) -> bool:
+        return self.collating is None or not collators.reorders(self.collating)
 
     def share(self) -> Share | None:
         """None if the batch is not known to have repeats."""
@@ -113,8 +120,10 @@ def _share_of(batch: Any) -> Share | None:
     fields = _fields(batch)
     # A batch that was moved to a device or cast has only the values of the loader's.
     tests = _shares_a_field, _copies_a_field
-    share = next((shares[loop] for test in tests for loop in shares if test(fields, _fields(loop.batch))), None)
-    return share if share and share.real < share.rows and (not share.real or _rows_of(batch) == share.rows) else None
+    loop = next((loop for test in tests for loop in shares if test(fields, _fields(loop.batch))), None)
+    if loop is None or (share := shares[loop]) is None or share.real >= share.rows:
+        return None
+    return share if not share.real or (_rows_of(batch) == share.rows and loop.has_repeats_last) else None
 
 
 def _first_rows(batch: Any, share: Share) -> Any:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from truestep._compat import patch, wrap
 from truestep._step.plan import StepPlan
@@ -24,8 +25,8 @@ _GRADIENT = torch.Tensor.grad
 class ByStep(TorchFunctionMode):
     """The Step runs the one backward: where it is called, as an override may rely on that, or else `later`.
 
-    The gradients are then the window's unfinished sums. If the code looks at them, or asks for another backward, its
-    result is of no use, and it must run `apart`.
+    The gradients are then the window's unfinished sums. If the code looks at them, asks for another backward or makes
+    some by other means, its result is of no use, and it must run `apart`.
     """
 
     def __init__(self, plan: StepPlan, weigh: Weigh, *, later: bool) -> None:
@@ -45,6 +46,7 @@ class ByStep(TorchFunctionMode):
                 if not self.needs_gradients:  # Otherwise it has missed those of a backward that was left out.
                     raise
         result, self._result = self._result, None
+        self.needs_gradients |= result is None and _has_gradients(self._plan)
         return result
 
     def _for_accelerator(self, loss: torch.Tensor, **options: Any) -> None:
@@ -58,7 +60,7 @@ class ByStep(TorchFunctionMode):
             backward(loss, *more, **options)
 
     def _take(self, loss: torch.Tensor, *, is_plain: bool, later: bool) -> None:
-        if self._result is not None or not is_plain:
+        if self._result is not None or not is_plain or _has_gradients(self._plan):
             self.needs_gradients = True
             return
         self._result = self._weigh(loss).of(loss)
@@ -85,24 +87,31 @@ def apart(
     """It runs its own backwards, and finds this microbatch's gradients, or the `whole`. Also returns how many it ran.
 
     They are weighed afterwards, by the first loss's count. Shards hold the other ranks' too, so there it is before.
+    Gradients that no loss's backward has made are taken to be those of the loss that it returns.
     """
     weights: list[Weight] = []
     losses: list[torch.Tensor] = []
-    backward = torch.autograd.backward
+    backward, in_shards = torch.autograd.backward, plan.needs_every_backward
+    plan.has_zeroed_padding = in_shards and not plan.turn.real
 
     def to_sum() -> Number:
-        return weights[0].factor / scale if weights and not plan.needs_every_backward else 1.0
+        return weights[0].factor / (scale if losses else 1) if weights and not in_shards else 1.0
 
     def scaled(loss: torch.Tensor, given: Any = None, *more: Any, **options: Any) -> None:
         weights[:] = weights or [weigh(loss)]
         losses.append(loss.detach())
         around = contextlib.nullcontext() if whole is None else whole.around_backward(weights[0], to_sum())
         with around, patch(torch.autograd, backward=backward):  # A checkpoint's own is scaled already.
-            backward(loss * (weights[0].factor if plan.needs_every_backward else scale), given, *more, **options)
+            backward(loss * (weights[0].factor * plan.turn.real if in_shards else scale), given, *more, **options)
 
     def for_torch(loss: Any, given: Any = None, *more: Any, **options: Any) -> None:
         if given is None and _trains(loss, options):
             scaled(_added(loss), given, *more, **options)
+        elif in_shards and _trains(loss, options):
+            raise ValueError(
+                "training_step calls backward() with a gradient of its own, which cannot be weighed under FSDP or "
+                "ZeRO. Call it on the scalar (output * gradient).sum()."
+            )
         else:
             backward(loss, given, *more, **options)
 
@@ -111,22 +120,32 @@ def apart(
 
     with patch(accelerator, backward=for_accelerator), patch(torch.autograd, backward=for_torch):
         returned = training_step()
+    is_loss = isinstance(returned, torch.Tensor) and returned.numel() == 1
+    value = cast(torch.Tensor, returned).detach() if is_loss else _added(losses or torch.zeros(()))
+    value = value.clone().requires_grad_()
+    if not weights and _has_gradients(plan):
+        weights.append(weigh(value.clone()))
     factor = to_sum()
     if whole is not None:
         whole.end_microbatch(weights[0] if weights else None, factor)
     if not weights:
         return None, 0
-    for param in () if whole or plan.needs_every_backward else plan.hidden_from_loss:
+    for param in () if whole or in_shards else plan.hidden_from_loss:
         if param.grad is not None:
             param.grad = param.grad * (factor.to(param.device) if isinstance(factor, torch.Tensor) else factor)
-    value = returned.detach() if isinstance(returned, torch.Tensor) and returned.numel() == 1 else _added(losses)
-    return weights[0].of(value.clone().requires_grad_()), len(losses)
+    return weights[0].of(value), len(losses)
+
+
+def _has_gradients(plan: StepPlan) -> bool:
+    """Those of earlier microbatches are out of sight."""
+    return any(param.grad is not None for param in plan.hidden_from_loss)
 
 
 def _trains(loss: Any, options: dict[str, Any]) -> bool:
     """Otherwise it is after the gradient of an input, or of cached features."""
-    leaves = (getattr(node, "variable", None) for node in nodes_behind(loss))
-    return options.get("inputs") is None and any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+    inputs = options.get("inputs")
+    leaves = (getattr(node, "variable", None) for node in nodes_behind(loss)) if inputs is None else tree_leaves(inputs)
+    return any(isinstance(leaf, nn.Parameter) for leaf in leaves)
 
 
 def _torch_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -31,64 +31,73 @@ class WholeGradients:
 
     def __init__(self, plan: StepPlan, scale: float, *, keeps: bool) -> None:
         self._plan, self._scale, self._keeps = plan, scale, keeps
+        # What the Step will multiply each gradient by: FSDP2 takes a mean over the ranks.
+        self._factors = dict(zip(plan.trained.params, plan.sync("driven").factors, strict=True))
         self._sums: _Gradients = {}
         self._count: Number = 0.0
         # As the present microbatch's latest backward has left them.
         self._untouched: _Gradients | None = None
-        # Of all ranks, from the last microbatch's first backward on: the count, and how many of them do not pad.
+        # Of all ranks, from the first exchange on: the count, and how many ranks' gradients the Step will keep.
         self._totals: tuple[float, float] | None = None
 
     @contextlib.contextmanager
     def around_backward(self, weight: Weight, to_sum: Number) -> Iterator[None]:
         """`to_sum` turns the gradients of this backward into terms of the window's sum."""
-        if not self._plan.turn.last:
-            yield
-            if not self._keeps:
-                self._untouched = {param: grad.clone() for param, grad in self._gradients().items()}
-            return
-        shown = self._take()
+        shown = self._take() if self._totals else {}
         yield
-        self._show(weight, to_sum, shown)
+        if self._plan.turn.last:
+            self._add(self._take(), weight, to_sum)
+            self._exchange(shown, goes_on=True)
+        elif not self._keeps:
+            self._untouched = {param: grad.clone() for param, grad in self._gradients().items()}
 
     def end_microbatch(self, weight: Weight | None, to_sum: Number) -> None:
-        """`weight` is None if there was no backward."""
-        if not self._plan.turn.last:
+        """`weight` is None if it has no gradients."""
+        if self._totals is None:
             touched, untouched, self._untouched = self._take(), self._untouched, None
             self._add(untouched or touched, weight, to_sum)
+        if not self._plan.turn.last:
             return
-        if self._totals is None:
-            self._show(None, to_sum, {})
+        while self._exchange(self._take(), goes_on=False):  # Another rank may run more backwards.
+            pass
         assert self._totals is not None
         (count, ranks), copied = self._totals, set(self._plan.accumulated_by_autograd)
         for param, grad in self._gradients().items():  # The Step adds up the copies, and divides by the count.
-            param.grad = grad * (count / self._scale / (max(ranks, 1) if param in copied else 1))
+            param.grad = grad * (count / self._scale / self._factors[param] / (ranks if param in copied else 1))
+
+    @property
+    def _counts(self) -> bool:
+        """Padding does not, but its shards hold the other ranks' gradients."""
+        return self._plan.turn.real or self._plan.needs_every_backward
 
     def _add(self, gradients: _Gradients, weight: Weight | None, to_sum: Number) -> None:
-        if self._plan.turn.real:
-            self._count = self._count + (0.0 if weight is None or weight.over is None else weight.over)
-            for param, grad in gradients.items():
-                term = grad * (to_sum.to(grad.device) if isinstance(to_sum, torch.Tensor) else to_sum)
-                self._sums[param] = self._sums[param].add_(term) if param in self._sums else term
+        if self._plan.turn.real and weight is not None and weight.over is not None:
+            self._count = self._count + weight.over
+        for param, grad in gradients.items() if self._counts else ():
+            term = grad * (to_sum.to(grad.device) if isinstance(to_sum, torch.Tensor) else to_sum)
+            self._sums[param] = self._sums[param].add_(term) if param in self._sums else term
 
-    def _show(self, weight: Weight | None, to_sum: Number, shown: _Gradients) -> None:
-        """A collective, as stock's last backward is."""
+    def _exchange(self, shown: _Gradients, *, goes_on: bool) -> bool:
+        """Add all ranks' sums to what was `shown`. A collective. Returns whether the code of any rank goes on."""
         plan = self._plan
-        self._add(self._take(), weight, to_sum)
         sums, copied, self._sums = self._sums, plan.accumulated_by_autograd, {}
-        facts = [float(self._count), plan.turn.real, *(param in sums for param in copied)]
+        facts = [float(self._count), self._counts, goes_on, *(param in sums for param in copied)]
         if plan.layout._control.size > 1:
             dist.all_reduce(summed := torch.tensor(facts, device=plan.layout._copies.device, dtype=torch.float64))
             facts = summed.tolist()
-            for param in (param for param, is_used in zip(copied, facts[2:], strict=True) if is_used):
+            for param in (param for param, is_used in zip(copied, facts[3:], strict=True) if is_used):
                 own = sums.get(param)
                 sums[param] = torch.zeros_like(param, dtype=plan.trained.dtypes.kept(param)) if own is None else own
                 sums[param] = sums[param].contiguous()
                 dist.all_reduce(sums[param])
         # Plain sums have no count.
-        count, _ = self._totals = self._totals or (facts[0] or 1.0, facts[1])
-        for param in sums.keys() | shown.keys():
-            new = sums[param].mul_(self._scale / count) if param in sums else 0
-            param.grad = shown[param] + new if param in shown else sums[param]
+        count, _ = self._totals = self._totals or (facts[0] or 1.0, max(facts[1], 1))
+        for param, grad in shown.items():
+            param.grad = grad
+        for param, total in sums.items():
+            total.mul_(self._scale * self._factors[param] / count)
+            param.grad = shown[param] + total if param in shown else total
+        return bool(facts[2])
 
     def _gradients(self) -> _Gradients:
         return {param: param.grad for param in self._plan.hidden_from_loss if param.grad is not None}

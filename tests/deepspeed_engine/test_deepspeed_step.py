@@ -289,7 +289,7 @@ def counters_and_checkpoints(folder):
 
         engine.save_checkpoint(folder / f"{stage}{precision}")
         resumed.engine.load_checkpoint(folder / f"{stage}{precision}")
-        assert resumed.take(make_batch(4, 2)).as_dict() == trial.follow(make_batch(4, 2)).as_dict()
+        assert resumed.take(make_batch(4, 2)) == trial.follow(make_batch(4, 2))
         torch.testing.assert_close(model_weights(resumed.engine), model_weights(engine), rtol=0, atol=0)
         assert (resumed.engine.global_steps, resumed.engine.get_lr()) == (5, [0.05 / 8])
 

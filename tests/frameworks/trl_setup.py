@@ -1,6 +1,7 @@
 """TRL's trainers on tiny models. The oracle is stock TRL's own loss of a whole window in one float64 batch."""
 
 import copy
+import statistics
 
 import datasets
 import pytest
@@ -19,6 +20,7 @@ from harness.oracle import Oracle
 WORDS = ["<pad>", "<eos>", *(f"w{index}" for index in range(2, VOCABULARY))]
 # On two ranks, of 2 batches of 4 examples each.
 WINDOW = 16
+datasets.disable_progress_bars()
 
 
 def make_tokenizer():
@@ -37,15 +39,26 @@ def make_experts():
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 2, "num_local_experts": 4, "vocab_size": VOCABULARY, "router_aux_loss_coef": 0.5}
     torch.manual_seed(0)
-    config = transformers.MixtralConfig(**sizes, pad_token_id=0, eos_token_id=1, experts_implementation="eager")
+    config = transformers.MixtralConfig(
+        **sizes, pad_token_id=0, eos_token_id=1, bos_token_id=1, experts_implementation="eager"
+    )
     return shaken(transformers.MixtralForCausalLM(config))
 
 
 def saved(model):
     """TRL loads a reference model from where the model came from."""
-    model.save_pretrained(folder := f"model{dist.get_rank()}")
+    model.save_pretrained(folder := "model")
+    dist.barrier()
     model.config._name_or_path = model.name_or_path = folder
     return model
+
+
+def on_disk(rows):
+    """The ranks share TRL's precomputed log-probabilities through a file beside the data."""
+    if dist.get_rank() == 0:
+        datasets.Dataset.from_list(rows).save_to_disk("data")
+    dist.barrier()
+    return datasets.load_from_disk("data")
 
 
 def make_trainer(kind, model, rows, extra=None, **options):
@@ -57,7 +70,7 @@ def make_trainer(kind, model, rows, extra=None, **options):
     defaults |= {"use_cpu": not ON_GPU, "disable_tqdm": True, "pad_to_multiple_of": None}
     defaults |= {"optim": "sgd", "optim_args": "momentum=0.5", "learning_rate": 0.1}
     arguments = getattr(trl, f"{name}Config")(**defaults | options)
-    data = datasets.Dataset.from_list(rows)
+    data = rows if isinstance(rows, datasets.Dataset) else datasets.Dataset.from_list(rows)
     trainer = kind(model, args=arguments, train_dataset=data, processing_class=make_tokenizer(), **extra or {})
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -90,11 +103,13 @@ class Stock:
     def _of(self, model, batch):
         return self._loss(lambda inputs: self.trainer.compute_loss(model, dict(inputs)), batch), 1
 
-    def assert_followed_by(self, trainer, windows, tolerance=5e-5, logs=True):
+    def assert_followed_by(self, trainer, windows, tolerance=5e-5, logs=None, weights=weights_of):
+        """`logs` are the names to compare, by default all. A window of several batches logs their mean."""
         for window, logged in zip(windows, logs_of(trainer), strict=True):
             self.trainer._metrics["train"].clear()
             loss, norm, _ = self.oracle.step(window)
-            wanted = {name: values[-1] for name, values in self.trainer._metrics["train"].items() if logs}
+            wanted = {name: statistics.fmean(values) for name, values in self.trainer._metrics["train"].items()}
+            wanted = {name: wanted[name] for name in (wanted if logs is None else logs)}
             if "num_tokens" in wanted:  # It has added up both ranks' copies.
                 wanted["num_tokens"] //= dist.get_world_size()
             wanted |= {"loss": loss, "grad_norm": norm}
@@ -102,7 +117,7 @@ class Stock:
             assert {name: logged.get(name) for name in wanted} == pytest.approx(
                 wanted, rel=tolerance, abs=tolerance / 5
             )
-        self.oracle.assert_same_change(weights_of(trainer.model), tolerance)
+        self.oracle.assert_same_change(weights(trainer.model), tolerance)
 
 
 def make_pairs(count):
@@ -117,11 +132,21 @@ def windows_of(trainer, size=WINDOW):
     return [trainer.data_collator(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
+def batches_of(trainer):
+    """Each window as its collated batches."""
+    batches = windows_of(trainer, 4)
+    return [batches[start : start + 4] for start in range(0, len(batches), 4)]
+
+
+def mean_of_batches(compute, batches):
+    return sum(map(compute, batches)) / len(batches)
+
+
 def dpo_trainers(kind, model=None, rows=None, extra=None, reference=None, **options):
     """Stock's, and a function that makes the one to test."""
     model, rows = model or make_model("llama"), rows or make_pairs(WINDOW + 6)
     reference = {"ref_model": shaken(copy.deepcopy(model))} if reference is None else reference
-    own = {name: options.pop(name) for name in ("fsdp", "fsdp_config") if name in options}
+    own = {name: options.pop(name) for name in ("fsdp", "fsdp_config", "deepspeed", "use_cpu") if name in options}
     stock = make_trainer(trl.DPOTrainer, copy.deepcopy(model), rows, copy.deepcopy(reference), **options)
     return stock, lambda: make_trainer(kind, model, rows, reference | (extra or {}), **options, **own)
 

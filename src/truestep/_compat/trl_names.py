@@ -11,17 +11,17 @@ DPO = Owner(
     "trl.trainer.dpo_trainer:DPOTrainer",
     _LOGS,
     names("override", "_compute_loss"),
-    names("patch", "loss_types loss_weights"),
+    names("patch", "loss_types loss_weights precompute_ref_logps"),
 )
 GRPO = Owner(
     TRL,
     "trl.trainer.grpo_trainer:GRPOTrainer",
     names("override", "_compute_loss"),
     names("write", "_step entropy_coef _last_world_entropy"),
-    names("patch", "_metrics _prepare_inputs _current_train_step_time _entropy_window_stats router_aux_loss_coef"),
+    names("patch", "_metrics _prepare_inputs _current_train_step_time _entropy_window_stats"),
+    names("patch", "loss_type get_high_entropy_mask"),
 )
 # Under TRL's own loss.
 ACCELERATOR = Owner(
     TRL, "accelerate.accelerator:Accelerator", names("patch", "gather gather_for_metrics reduce pad_across_processes")
 )
-GRADIENT_STATE = Owner(TRL, "accelerate.state:GradientState", names("patch", "sync_gradients"))

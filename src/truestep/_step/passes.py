@@ -98,7 +98,7 @@ class Passes:
     def turn(self, index: int, count: int) -> Turn:
         """A probe's microbatches have different weights, so each stands alone."""
         alone = self._watch == Watch.PROBING
-        return Turn(first=alone or index == 0, last=alone or index == count - 1, real=index < self.real)
+        return Turn(first=alone or index == 0, last=alone or index == count - 1, real=index < self.real, probing=alone)
 
     def _refuse_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         trained = set(map(id, self._plan.trained.params)) if self._training else ()

@@ -41,6 +41,8 @@ class Turn(NamedTuple):
     first: bool
     last: bool
     real: bool
+    # Whether it is a probe's, which is undone.
+    probing: bool = False
 
 
 class StepPlan:

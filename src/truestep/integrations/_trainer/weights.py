@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -13,7 +12,7 @@ from truestep.integrations import _counting, _loss_graph
 from truestep.integrations._loss_graph import number_of, same
 
 Number: TypeAlias = "torch.Tensor | float"
-Result: TypeAlias = "Mean | Sum | tuple[Mean | Sum, Mapping[str, object]]"
+Result: TypeAlias = "Mean | Sum"
 # "read" is what the loss's graph shows. "other labels" are shifted if the model's are not, and the other way round.
 # "sized" is a sum that is divided by the configured batch size. With "each", every batch weighs the same.
 Count: TypeAlias = Literal["read", "labels", "other labels", "rows", "sum", "sized", "each"]
@@ -26,15 +25,13 @@ class Weight(NamedTuple):
     over: Number | None
     # Whether a term may be a mean over nothing, which is NaN though its gradient is zero.
     void: torch.Tensor | None = None
-    metrics: Mapping[str, object] | None = None
 
     def of(self, loss: torch.Tensor) -> Result:
         total = _counting.widened(loss) * self.factor
         if self.void is not None:
             with torch.no_grad():  # The other terms keep their gradients.
                 total.masked_fill_(self.void.to(total.device) & total.isnan(), 0)
-        weighed = Sum(total) if self.over is None else Mean(total, self.over)
-        return (weighed, self.metrics) if self.metrics else weighed
+        return Sum(total) if self.over is None else Mean(total, self.over)
 
 
 class Counts(NamedTuple):

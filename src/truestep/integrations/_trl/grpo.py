@@ -3,118 +3,146 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from trl.trainer.utils import split_pixel_values_by_grid, unsplit_pixel_values_by_grid
 
 from truestep._compat import assign, patch
-from truestep.integrations._trl.loss import ByExample
+from truestep._recovery.guard import Failure
+from truestep._step.step import Step
+from truestep.integrations._trl.task import Task, numbered, summed
 
-# TRL divides these by the tokens of a whole generation, which it passes in the batch.
-_BY_GENERATION = ("dapo", "cispo", "vespo")
+# The tokens of a whole generation on all ranks, which TRL passes in each of its batches.
 _ITEMS = "num_items_in_batch"
-# The mean entropy of the tokens that get the bonus, by which TRL adapts it.
-_BONUS = "entropy_of_bonus"
 _CLIPS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
 _RATIOS = ("importance_sampling_ratio/mean", "raw_importance_sampling_ratio/mean")
 
 
-class GrpoLoss(ByExample):
-    """TRL's own settings make each microbatch's loss its share of the window's, as a mean over its completions."""
+class Grpo(Task):
+    """TRL's own settings make a piece's loss its share of the window's, as a mean over its completions."""
 
-    def couplings(self) -> list[str]:
-        return ["top_entropy_quantile below 1"] * (self._trainer.top_entropy_quantile < 1) + super().couplings()
+    length_setting = "max_completion_length"
 
-    def to_cut(self, batches: list[Any]) -> list[Any]:
-        self._started = time.perf_counter()
-        generated = list(map(self._generate, batches))
-        counts = list(map(self.counts, generated))
-        tokens, self._rows = self.summed(*(sum(each[name] for each in counts) for name in ("entropy", "rows")))
-        self._tokens_per_row = tokens / max(self._rows, 1)
-        self._generated = sum(float(inputs.get(_ITEMS, 0)) for inputs in generated)
-        # One level down, images that go by row are not taken for a processor's.
-        return [{"rows": split_pixel_values_by_grid(inputs)} for inputs in generated]
-
-    def _generate(self, prompts: Any) -> Any:
-        """What TRL does before and after a batch's update."""
-        trainer = self._trainer
-        trainer.model_wrapped.train()
-        if callable(getattr(trainer.optimizer, "train", None)):
-            trainer.optimizer.train()
-        try:
-            inputs = trainer._prepare_inputs(prompts)
-        except torch.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(
-                "Generating and scoring the completions does not fit, and is not cut. Lower steps_per_generation, "
-                f"generation_batch_size or max_completion_length. {error}"
-            ) from error
-        assign(trainer, _step=trainer._step + 1)
-        return inputs
+    def by_example(self, inputs: Any) -> Any:
+        return numbered(len(inputs["completion_mask"]), rows=split_pixel_values_by_grid(inputs))
 
     def for_trl(self, piece: Any) -> Any:
         inputs = unsplit_pixel_values_by_grid(dict(piece["rows"]))
         if "num_images" in inputs and not sum(inputs["num_images"]) and not len(inputs.get("pixel_values", [0])):
             del inputs["pixel_values"]
-        if _ITEMS in inputs:  # TRL takes it for that of a whole generation, on all ranks.
-            self._items_here = self._generated * len(inputs["completion_mask"]) / self._rows
-            self._items_here *= self._trainer.accelerator.num_processes
-            inputs[_ITEMS] = inputs[_ITEMS].new_tensor(self._items_here, dtype=torch.float32)
         return inputs
 
     def counts(self, inputs: Any) -> Mapping[str, float]:
-        trainer, mask = self._trainer, inputs["completion_mask"]
-        rows, tokens = len(mask), float((mask * inputs.get("tool_mask", 1)).sum())
+        trainer = self.trainer
+        rows, tokens = len(inputs["completion_mask"]), float(_mask_of(inputs).sum())
         clips = tokens if trainer.importance_sampling_level == "token" else rows
         ratios = rows if str(trainer.vllm_importance_sampling_mode).startswith("sequence") else tokens
         return {
-            **dict.fromkeys(("", "rows"), rows),
+            "": rows,
             **dict.fromkeys(("kl", "entropy", "sampling/sampling_logp_difference/mean"), tokens),
             **dict.fromkeys(_CLIPS, clips),
             **{f"sampling/{name}": ratios for name in (*_RATIOS, "frac_modified_importance_sampling_ratio")},
-            "policy_loss": tokens if trainer.loss_type == "bnpo" else rows,
         }
 
-    def around_step(self, inputs: Any) -> contextlib.AbstractContextManager[object]:
-        trainer = self._trainer
-        return patch(trainer, _prepare_inputs=lambda inputs: inputs, _step=trainer._step, _current_train_step_time=0.0)
+    def start_window(self, batches: list[Any], step: Step, model: nn.Module) -> list[Any]:
+        trainer, self._started = self.trainer, time.perf_counter()
+        model.train()
+        generated = self._generate(batches, step)
+        pieces, counts = super().start_window(generated, step, model), list(map(self.counts, generated))
+        self._tokens, self._rows = summed(step, *(sum(each[name] for each in counts) for name in ("entropy", "")))
+        # What the policy's term is a mean over, where that is tokens.
+        in_generations = sum(float(inputs.get(_ITEMS, 0)) for inputs in generated) / trainer.args.steps_per_generation
+        self._items = self._tokens if trainer.loss_type == "bnpo" else in_generations
+        # The tokens that get the entropy's bonus, and their mean entropy unless it is the logged one.
+        self._with_bonus, self._entropy = self._tokens, None
+        return self._with_high_entropies(pieces, step, model) if trainer.top_entropy_quantile < 1 else pieces
 
-    @contextlib.contextmanager
-    def around_loss(self) -> Iterator[None]:
-        """TRL divides every term by the steps of accumulation, so that sets the policy's weight, and the other terms'
-        coefficients make up for it.
-        """
-        trainer, tokens = self._trainer, self.counted["entropy"]
-        share = tokens / self.counted["rows"] / self._tokens_per_row if tokens else 1.0
-        divisor = 1 / share if trainer.loss_type == "bnpo" else 1.0
-        if trainer.loss_type in _BY_GENERATION and tokens:
-            divisor = min(self._items_here, 1.0) or 1.0  # TRL raises a count to 1.
-        weights = {
-            "current_gradient_accumulation_steps": divisor,
-            "entropy_coef": trainer.entropy_coef * share * divisor,
-            "router_aux_loss_coef": trainer.router_aux_loss_coef * divisor,
+    def _generate(self, batches: list[Any], step: Step) -> list[Any]:
+        """TRL generates, rewards and scores where it prepares a batch. It does so once, and fails on all ranks."""
+        trainer = self.trainer
+
+        def prepare(prompts: Any) -> Any:
+            inputs = trainer._prepare_inputs(prompts)
+            assign(trainer, _step=trainer._step + 1)
+            return inputs
+
+        if trainer.use_vllm:  # Its workers may wait for each other where no rank that has failed can answer.
+            return list(map(prepare, batches))
+        outcome = step._guard.run(lambda: list(map(prepare, batches)), step._plan.reset_engines, undoable=False)
+        if not isinstance(outcome, Failure):
+            return outcome.value
+        if not outcome.out_of_memory:
+            raise outcome.exception()
+        raise torch.OutOfMemoryError(
+            f"Generating and scoring the completions has run out of memory on rank {outcome.cause.rank}, and is not "
+            "cut. Lower generation_batch_size or steps_per_generation, per_device_train_batch_size, or "
+            f"max_completion_length. {outcome.cause.message}"
+        ) from outcome.error
+
+    def _with_high_entropies(self, pieces: list[Any], step: Step, model: nn.Module) -> list[Any]:
+        """The quantile is the whole window's, so each piece carries its part of the mask."""
+        trainer, masks = self.trainer, [_mask_of(piece["rows"]) for piece in pieces]
+        widest = max(mask.size(1) for mask in masks)
+
+        def widened(field: torch.Tensor) -> torch.Tensor:
+            """Completions end in the last column."""
+            return nn.functional.pad(field, (widest - field.size(1), 0))
+
+        entropies = torch.cat(self.measured(pieces, step, model, lambda outputs: widened(outputs.entropy)))
+        high = trainer.get_high_entropy_mask(
+            entropies, torch.cat(list(map(widened, masks))), 1 - trainer.top_entropy_quantile
+        )
+        total, self._with_bonus = summed(step, float(entropies[high].double().sum()), float(high.sum()))
+        self._entropy = total / max(self._with_bonus, 1)
+        parts = zip(pieces, high.split(list(map(len, masks))), masks, strict=True)
+        return [piece | {"high": part[:, -mask.size(1) :]} for piece, part, mask in parts]
+
+    def prepared_once(self) -> contextlib.AbstractContextManager[object]:
+        return patch(self.trainer, _prepare_inputs=lambda inputs: inputs)
+
+    def reweighed(self, piece: Any, inputs: Any) -> contextlib.AbstractContextManager[object]:
+        """To TRL, the piece is a whole generation, with as many tokens in a row as the window has."""
+        trainer, stack = self.trainer, contextlib.ExitStack()
+        high = piece.get("high", _mask_of(inputs))
+        part = len(high) / self._rows
+        items = self._items * part * trainer.accelerator.num_processes or 1.0
+        # TRL raises a count to 1, and divides it by the steps.
+        inputs[_ITEMS] = torch.tensor(max(items, 1.0), device=high.device)
+        stack.enter_context(patch(trainer.args, steps_per_generation=max(items, 1.0) / items))
+        settings = {
+            "loss_type": "dapo" if trainer.loss_type == "bnpo" else trainer.loss_type,  # They differ in that count.
+            "entropy_coef": trainer.entropy_coef * float(high.sum()) / max(self._with_bonus, 1) / part,
+            "current_gradient_accumulation_steps": 1,
+            "get_high_entropy_mask": functools.partial(_given, high),
         }
-        # At the end of a window TRL would adapt the bonus, in every pass.
-        unfinished = patch(trainer.accelerator.gradient_state, sync_gradients=False)
-        with super().around_loss(), unfinished, patch(trainer, **weights, _entropy_window_stats=None):
-            yield
-            if trainer._entropy_window_stats is not None:
-                total, count = trainer._entropy_window_stats.tolist()
-                self.counted = {**self.counted, _BONUS: count}
-                self.logged[_BONUS].append(total / max(count, 1))
+        kept = ("_step", "_current_train_step_time", "_last_world_entropy", "_entropy_window_stats")
+        stack.enter_context(patch(trainer, **settings, **{name: getattr(trainer, name) for name in kept}))
+        return stack
 
-    def finish(self, metrics: dict[str, Any]) -> None:
-        trainer, entropy = self._trainer, metrics.pop(_BONUS, None)
-        if entropy is not None and math.isfinite(entropy):
-            args, coefficient = trainer.args, trainer.entropy_coef
+    def end_window(self, logged: Mapping[str, float]) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        entropy = logged.get("entropy", 0.0) if self._entropy is None else self._entropy
+        if trainer.use_adaptive_entropy and math.isfinite(entropy):
             if entropy <= args.entropy_target:
-                coefficient = min(coefficient + args.entropy_coef_delta, args.entropy_coef_max)
+                coefficient = min(trainer.entropy_coef + args.entropy_coef_delta, args.entropy_coef_max)
             else:
-                coefficient = max(coefficient - args.entropy_coef_delta, args.entropy_coef_min)
+                coefficient = max(trainer.entropy_coef - args.entropy_coef_delta, args.entropy_coef_min)
             assign(trainer, entropy_coef=coefficient, _last_world_entropy=entropy)
         if trainer._entropy_bonus_enabled:
-            metrics["entropy_coef"] = trainer.entropy_coef
-        super().finish(metrics | {"step_time": time.perf_counter() - self._started})
+            trainer._metrics["train"]["entropy_coef"].append(trainer.entropy_coef)
+        trainer._metrics["train"]["step_time"].append(time.perf_counter() - self._started)
+
+
+def _mask_of(inputs: Any) -> torch.Tensor:
+    mask: torch.Tensor = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+    return mask
+
+
+def _given(mask: torch.Tensor, *_: object) -> torch.Tensor:
+    return mask.bool()

@@ -2,16 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from torch import nn
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from truestep._batch.token_rows import OF_A_PACK
+from truestep._compat import patch
+from truestep._reducers import Mean
+from truestep._step.step import Step
 from truestep.integrations import _counting
-from truestep.integrations._trl.loss import TOKENS, TrlLoss
+from truestep.integrations._trl.logs import TOKENS
+from truestep.integrations._trl.task import Task, summed
 
 
-class SftLoss(TrlLoss):
+class Sft(Task):
+    goes_by_example = False
+
+    def _is_packed(self, inputs: Any) -> bool:
+        collate = getattr(type(self.trainer.data_collator), "torch_call", None)
+        return collate is DataCollatorForLanguageModeling.torch_call and "attention_mask" not in inputs
+
+    def by_example(self, inputs: Any) -> Any:
+        """The bounds of packed sequences run through all rows, and follow from the positions."""
+        if not self._is_packed(inputs):
+            return inputs
+        return {name: field for name, field in inputs.items() if name not in (*OF_A_PACK, "seq_idx")}
+
+    def for_trl(self, piece: Any) -> Any:
+        return {**piece, **_bounds(piece["position_ids"])} if self._is_packed(piece) else piece
+
     def counts(self, inputs: Any) -> Mapping[str, float]:
         labels = float(_counting.count_labels(inputs, shifted=True))
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
         tokens = float(mask.sum()) if mask is not None else 0 if positions is None else positions.numel()
         return {"": labels, "aux_loss": 1, TOKENS: tokens}
+
+    def couplings(self) -> list[str]:
+        """TRL adds no balance to a loss that it takes from the logits."""
+        trainer = self.trainer
+        is_smoothed = trainer.label_smoother is not None and trainer.args.loss_type == "nll"
+        return [] if is_smoothed or trainer.compute_loss_func is not None else super().couplings()
+
+    def start_window(self, batches: list[Any], step: Step, model: nn.Module) -> list[Any]:
+        if self.couplings():
+            self._labels, self._batches = summed(step, sum(self.counts(each)[""] for each in batches), len(batches))
+        return super().start_window(batches, step, model)
+
+    def loss_of_batch(self, model: Callable[..., object], inputs: Any) -> Mean:
+        """Every label of the window weighs the same, and so does every batch's balance."""
+        with patch(self.trainer, current_gradient_accumulation_steps=self._batches):
+            loss = self.trainer.compute_loss(model, inputs, num_items_in_batch=int(self._labels))
+        return Mean(_counting.widened(loss) * self._labels, self.counts(inputs)[""])
+
+
+def _bounds(positions: torch.Tensor) -> dict[str, Any]:
+    """As TRL's collator gives them, filled up to a multiple of 16 with empty sequences."""
+    is_start = positions.flatten() == 0
+    starts = is_start.nonzero().flatten()
+    ends = nn.functional.pad(starts, (0, 16 - len(starts) % 16), value=positions.numel()).int()
+    numbers = (is_start.cumsum(0) - 1).int().view_as(positions)
+    return dict(zip(OF_A_PACK, [ends, ends, *[int(ends.diff().max())] * 2], strict=True)) | {"seq_idx": numbers}

@@ -34,8 +34,8 @@ def make_tokenizer():
     return tokenizer
 
 
-def make_model(dropout=0.0, seed=0):
-    folder = Path(f"encoder-{dist.get_rank()}").absolute()
+def make_model(dropout=0.0, seed=0, **pooling):
+    folder = Path(f"encoder-{dropout}-{seed}").absolute()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.BertConfig(
         vocab_size=len(WORDS),
@@ -45,9 +45,14 @@ def make_model(dropout=0.0, seed=0):
         attention_probs_dropout_prob=0.0,
     )
     torch.manual_seed(seed)
-    shaken(transformers.BertModel(config)).save_pretrained(folder)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=make_tokenizer(), pad_token="[PAD]").save_pretrained(folder)
-    return SentenceTransformer(modules=[modules.Transformer(str(folder)), modules.Pooling(8)], device="cpu")
+    encoder = shaken(transformers.BertModel(config))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=make_tokenizer(), pad_token="[PAD]")
+    is_there = [folder.exists()]
+    dist.broadcast_object_list(is_there)
+    for part in () if is_there[0] else (encoder, *[tokenizer] * (dist.get_rank() == 0)):
+        part.save_pretrained(folder)
+    dist.barrier()
+    return SentenceTransformer(modules=[modules.Transformer(str(folder)), modules.Pooling(8, **pooling)], device="cpu")
 
 
 def make_rows(columns=2, label=None, count=None):
@@ -182,7 +187,62 @@ def in_twos(make_loss, rows=None, most=2, **options):
 
 def case_losses_with_labels():
     in_twos(losses.CoSENTLoss, make_rows(label=random.Random.random))
-    in_twos(losses.BatchAllTripletLoss, make_rows(1, lambda draw: draw.randrange(2)))
+    in_twos(losses.BatchAllTripletLoss, make_rows(1, coin))
+
+
+def coin(draw):
+    return draw.randrange(2)
+
+
+def case_the_packages_other_losses():
+    def pairs(label=None):
+        return make_rows(2, label, count=2 * SIZE * dist.get_world_size())
+
+    def vector(draw):
+        return [draw.random() for _ in range(8)]
+
+    scored, matched, classes = pairs(random.Random.random), pairs(coin), make_rows(1, coin)
+    for make_loss, rows in (
+        (losses.AnglELoss, scored),
+        (losses.CosineSimilarityLoss, scored),
+        (losses.OnlineContrastiveLoss, matched),
+        (losses.BatchHardSoftMarginTripletLoss, classes),
+        (losses.BatchSemiHardTripletLoss, classes),
+        (losses.MSELoss, pairs(vector)),
+        (losses.MarginMSELoss, make_rows(3, random.Random.random)),
+        (losses.GlobalOrthogonalRegularizationLoss, pairs()),
+        (losses.MegaBatchMarginLoss, pairs()),
+        (functools.partial(Negatives, directions=("query_to_doc", "doc_to_query")), pairs()),
+    ):
+        in_twos(make_loss, rows, 4, gradient_accumulation_steps=1)
+
+
+def case_prompts_that_are_not_pooled():
+    assert_cut(train_and_compare(Negatives, model=make_model(include_prompt=False), prompts={"text0": "a b "}))
+
+
+def case_gradient_checkpointing():
+    assert_cut(train_and_compare(Negatives, gradient_checkpointing=True))
+
+
+def case_the_state_of_a_loss_moves_once():
+    class WithMemory(Negatives):
+        def __init__(self, model):
+            super().__init__(model)
+            self.register_buffer("centre", torch.zeros(8))
+            self.calls = 0
+
+        def compute_loss_from_embeddings(self, embeddings, labels):
+            self.calls += 1
+            self.centre += 0.1 * self.calls
+            return super().compute_loss_from_embeddings([each - self.centre for each in embeddings], labels)
+
+    model = make_model()
+    Fault(model[0].auto_model.embeddings, "backward", lambda rows: rows > 2 and dist.get_rank() == 0)
+    trainer = make_trainer(model, loss := WithMemory(model), make_rows())
+    trainer.train()
+    assert_cut(trainer)
+    assert (loss.calls, loss.centre[0].item()) == (4, pytest.approx(1.0))
 
 
 def case_a_loss_with_weights_of_its_own():
@@ -226,7 +286,7 @@ def case_cached_losses_keep_their_size_and_recover():
     cached = functools.partial(losses.CachedMultipleNegativesRankingLoss, mini_batch_size=6)
     trainer = train_and_compare(cached, most=3)
     assert (logged(trainer, "retries"), logged(trainer, "microbatch")) == ([0, 0], [3, 3])
-    assert_cut(train_and_compare(lambda model: cached(model, gather_across_devices=True), joined=Negatives))
+    assert_cut(train_and_compare(lambda model: cached(model, gather_across_devices=True), joined=cached))
 
 
 def case_a_static_embedding():
@@ -261,10 +321,22 @@ def case_other_losses_run_whole():
         def training_step(self, *args):
             return super().training_step(*args)
 
+    class WithoutDropout(Negatives):
+        def forward(self, features, labels):
+            loss = Negatives.forward(self.eval(), features, labels)
+            self.train()
+            return loss
+
     def layers(model):
         return losses.AdaptiveLayerLoss(model, Negatives(model), n_layers_per_step=-1)
 
-    for make_loss, options in ((OnTokens, {}), (layers, {}), (Negatives, {"kind": Overriding})):
+    for make_loss, options in (
+        (OnTokens, {}),
+        (layers, {}),
+        (WithoutDropout, {"model": make_model(dropout=0.3)}),
+        (Negatives, {"kind": Overriding}),
+        (losses.CachedMultipleNegativesRankingLoss, {"kind": Overriding}),
+    ):
         with mock.patch.object(logging.getLogger("truestep"), "warning") as warning:
             train_and_compare(make_loss, most=SIZE, extra={"step_options": {"microbatch": 2}}, **options)
         assert warning.call_count == (dist.get_rank() == 0)
@@ -313,7 +385,10 @@ def case_a_gather_of_uneven_batches_is_refused():
 
 
 def case_bf16():
-    in_twos(Negatives, tolerance=0.1, bf16=True)
+    model = make_model()
+    for layer in model[0].auto_model.encoder.layer:  # Its gradient is zero, so it would move by rounding alone.
+        layer.attention.self.key.bias.requires_grad_(False)
+    in_twos(Negatives, model=model, tolerance=0.1, bf16=True)
 
 
 def case_fp16():

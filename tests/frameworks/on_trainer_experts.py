@@ -1,12 +1,14 @@
 """The balance loss of a mixture of experts under Trainer."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from framework_setup import VOCABULARY, accelerate_as_on_gpus, collate, oracle_of, summed, weights_of
+from on_sequences import tokens, train
 from on_trainer import FSDP, ROWS, logged, make_trainer
 
 from harness.faults import Fault
@@ -16,13 +18,13 @@ WEIGHT = 0.5
 SOME = ROWS[:26]
 
 
-def experts(kind="Mixtral"):
+def experts(kind="Mixtral", **options):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"num_local_experts": 4} if kind == "Mixtral" else {"num_experts": 4, "moe_intermediate_size": 8}
     config = getattr(transformers, f"{kind}Config")(
         **sizes,
         **{"vocab_size": VOCABULARY, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.3},
-        **{"output_router_logits": True, "router_aux_loss_coef": WEIGHT, "experts_implementation": "eager"},
+        **{"output_router_logits": True, "router_aux_loss_coef": WEIGHT, "experts_implementation": "eager"} | options,
     )
     torch.manual_seed(0)
     return getattr(transformers, f"{kind}ForCausalLM")(config)
@@ -32,7 +34,8 @@ def balanced_over(size):
     def loss(model, window):
         rows = window["rows"]
         total, count = summed(model, collate(rows))
-        balances = [model(**collate(rows[at : at + size])).aux_loss for at in range(0, len(rows), size)]
+        batches = (collate(rows[at : at + size]) for at in range(0, len(rows), size))
+        balances = [model(**batch, output_router_logits=True).aux_loss for batch in batches]
         return total + WEIGHT * sum(balances) / len(balances) * count, count
 
     return loss
@@ -61,6 +64,41 @@ def case_a_cut_keeps_each_batchs_balance():
 def case_the_balance_of_the_window():
     trainer, count = train_and_compare(experts(), 16, extra={"router_balance": "window"})
     assert trainer.last_report.count == count
+
+
+def on_uneven_rows(size, model=None, **options):
+    balanced = balanced_over(size)
+    return train(model=model or experts(), loss=lambda model, rows: balanced(model, {"rows": rows}), **options)
+
+
+def case_rows_are_sorted_only_for_the_windows_balance():
+    shapes, stock = on_uneven_rows(4)
+    assert shapes == stock
+    shapes, stock = on_uneven_rows(16, extra={"router_balance": "window"})
+    assert shapes[-1] not in stock
+    assert max(tokens(shapes)) <= max(tokens(stock))
+
+
+def case_a_balance_of_another_form_keeps_its_batches():
+    source = transformers.models.mixtral.modeling_mixtral
+    balance = source.load_balancing_loss_func
+    with mock.patch.object(source, "load_balancing_loss_func", lambda *given: balance(*given).square()):
+        shapes, stock = on_uneven_rows(4)
+    assert shapes[-2:] == stock
+
+
+def case_packed_batches_are_cut_and_keep_their_balance():
+    options = {"collator": transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)}
+    shapes, stock = on_uneven_rows(4, experts(use_cache=False), **options)
+    assert shapes == stock
+    options["fits"] = lambda shape: shape[1] <= 112 or not dist.get_rank()
+    shapes, _ = on_uneven_rows(4, experts(use_cache=False), **options)
+    assert shapes[-1][1] <= 112
+
+
+def case_the_collator_asks_for_the_balance():
+    extra = {"data_collator": lambda rows: collate(rows) | {"output_router_logits": True}}
+    train_and_compare(experts(output_router_logits=False), 4, most=2, extra=extra)
 
 
 def case_a_batch_that_fits_has_one_forward():

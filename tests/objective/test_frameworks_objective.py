@@ -15,7 +15,7 @@ from harness.faults import Fault
 from harness.model import make_batch
 from harness.oracle import Oracle, sgd, whole_weights
 from harness.ranks import run
-from truestep import Cat, Step
+from truestep import Cat, Sequences, Step
 
 sys.path.append(str(Path(__file__).parents[1] / "deepspeed_engine"))
 needs_deepspeed = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
@@ -52,7 +52,7 @@ def test_under_zero(stages):
     run(2, under_zero, stages, frameworks=True, timeout=300)
 
 
-def experts(kind):
+def experts(kind, **options):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -60,24 +60,26 @@ def experts(kind):
     config = getattr(transformers, f"{kind}Config")(
         **sizes,
         **{"vocab_size": 12, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.3},
-        **{"output_router_logits": True, "router_aux_loss_coef": 0.1, "experts_implementation": "eager"},
+        **{"output_router_logits": True, "router_aux_loss_coef": 0.1, "experts_implementation": "eager"} | options,
     )
     torch.manual_seed(0)
     return getattr(transformers, f"{kind}ForCausalLM")(config)
 
 
-def padded(rows, seed):
-    ids = make_batch(rows, seed, length=6)["tokens"].cpu()
-    mask = torch.arange(6) < 2 + torch.arange(rows)[:, None] % 5
+def padded(rows, seed, lengths=None):
+    lengths = torch.tensor(lengths or [2 + row % 5 for row in range(rows)])
+    ids = make_batch(rows, seed, length=max(*lengths, 6))["tokens"].cpu()
+    mask = torch.arange(ids.size(1)) < lengths[:, None]
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+
+
+def whole(model, batch):
+    count = (batch["labels"][:, 1:] != -100).sum()
+    return model(**batch).loss * count, count
 
 
 def balanced(kind):
     from truestep.integrations.transformers import causal_lm_loss
-
-    def whole(model, batch):
-        count = (batch["labels"][:, 1:] != -100).sum()
-        return model(**batch).loss * count, count
 
     model, rank = experts(kind), dist.get_rank()
     oracle = Oracle(model, loss=whole)
@@ -110,3 +112,25 @@ def test_the_users_pieces_stay_where_two_passes_cannot_run():
     model.model.embed_tokens.register_forward_hook(lambda _, __, x: x + torch.randn(x.shape, generator=generator))
     report = Step(model, sgd(model.parameters()), microbatch=2)(causal_lm_loss(model), padded(4, 0))
     assert (report.applied, report.count) == (True, 10)
+
+
+@needs_accelerate
+@pytest.mark.parametrize(
+    ("configured", "keywords", "lengths", "options"),
+    [
+        (False, {"output_router_logits": True}, [2, 6, 3, 5], {"microbatch": 2}),
+        (True, {"output_router_logits": False}, [2, 6, 3, 5], {"microbatch": 2}),
+        (True, {}, [2, 6, 3, 5, 0, 0], {"microbatch": 2}),
+        (True, {}, [90, 4, 3, 7, 80, 5], {"split": Sequences()}),
+        pytest.param(True, {}, [9, 4, 3, 7], {"split": Sequences(pack=True), "microbatch": 16}, marks=pytest.mark.slow),
+    ],
+    ids=["asked by the batch", "declined by the batch", "rows of padding", "sorted", "packed"],
+)
+def test_the_balance_is_that_of_one_forward(configured, keywords, lengths, options):
+    from truestep.integrations.transformers import causal_lm_loss
+
+    model, batch = experts("Mixtral", output_router_logits=configured), padded(len(lengths), 0, lengths)
+    oracle = Oracle(model, loss=lambda model, batch: whole(model, batch | keywords))
+    report = Step(model, sgd(model.parameters()), **options)(causal_lm_loss(model), batch | keywords)
+    oracle.follow(report, batch)
+    oracle.assert_same_change(whole_weights(model), 1e-4)

@@ -16,7 +16,7 @@ from harness.faults import Fault, out_of_memory
 from harness.model import make_batch
 from harness.oracle import sgd, whole_weights
 from harness.ranks import run
-from truestep import Cat, Step, StepError
+from truestep import Cat, Sequences, Step, StepError
 
 
 def exact(layout, names, microbatch, **options):
@@ -110,6 +110,36 @@ def recovering(layout):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_memory_runs_out_in_either_pass_or_in_the_objective(layout):
     run(2, recovering, layout, reuse=True)
+
+
+def uneven_rows(layout):
+    def values(model, batch):
+        pooled = (model(batch["tokens"]) * batch["mask"][..., None]).sum(1)
+        return {"first": Cat(pooled[:, :6]), "second": Cat(pooled[:, 6:])}
+
+    def by_place(net, whole):
+        return contrast(net, whole) + (whole["first"][:, 0] * torch.arange(8, device=DEVICE).cos()).mean()
+
+    oracle, setup = Whole(Encoder(), (values, by_place)), layouts.build(layout, Encoder())
+    step, net = (
+        Step(setup.model, sgd(setup.parameters()), split=Sequences("mask", ["tokens", "labels"])),
+        setup.modules[0],
+    )
+    lengths = torch.tensor([[3], [64], [9], [40], [2], [60], [5], [1]], device=DEVICE)
+    for seed, (rows, most) in enumerate([([5, 3], 8), ([0, 8], 3)]):
+        batch = make_batch(8, seed, length=64) | {"mask": torch.arange(64, device=DEVICE) < lengths}
+        fault = Fault(net.blocks["1"], "backward", lambda rows, most=most: rows > most and dist.get_rank() == 1)
+        share = setup.share(batch, rows)
+        report = step(lambda rows: values(setup.model, rows), share, objective=lambda whole: by_place(net, whole))
+        fault.remove()
+        oracle.follow(report, batch)
+        assert bool(report.retries) == bool(seed)
+    oracle.assert_same_change(setup.weights(), 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_rows_of_sequences_come_by_rank_and_in_the_order_given(layout):
+    run(2, uneven_rows, layout, reuse=True)
 
 
 class Temperature(nn.Module):

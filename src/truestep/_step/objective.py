@@ -30,6 +30,8 @@ class Objective:
     across_ranks: bool = True
     # The function that carries it, which serves where two passes cannot run.
     carrier: Callable[[Any], object] | None = None
+    # Of a rank's batch. The carrier also serves if no rank needs the objective.
+    is_needed: Callable[[Any], bool] | None = None
 
 
 def carried_by(fn: Callable[..., object]) -> Objective | None:

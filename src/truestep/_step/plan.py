@@ -75,6 +75,8 @@ class StepPlan:
         # The steps taken so far, from which random rounding takes its seed.
         self.steps = 0
         self.observed = Observed()
+        # An adapter's losses that are modules, and whose state is put back with the model's.
+        self.losses: list[nn.Module] = []
         # Whether the passes under way are a trial's, in which compiled code runs eagerly.
         self.in_trial = False
         # While the user's function runs: it may hand its result to this, to go on after the backward.
@@ -124,7 +126,7 @@ class StepPlan:
 
     def layers(self, stage: nn.Module | None = None) -> list[nn.Module]:
         """The model's own modules as they are now, or those of one stage."""
-        found = all_modules(self.layout._modules if stage is None else [stage])
+        found = all_modules([*self.layout._modules, *self.losses] if stage is None else [stage])
         return [layer for layer in found if id(layer) not in self._wrappers] if self._wrappers else found
 
     def renew(self) -> None:

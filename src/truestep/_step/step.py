@@ -185,6 +185,9 @@ class Step:
             )
         may_carry = propose is not None and plan.pipeline is None and code_of(fn) not in plan.observed.not_replayed
         objective = Objective(fn, of_whole) if of_whole is not None else carried_by(fn) if may_carry else None
+        if objective is not None and objective.is_needed is not None:
+            (is_needed,) = self.layout._control.maximum("taking a step", [objective.is_needed(batch)])
+            objective = objective if is_needed else None
         if objective is None:
             return Run(watched(as_in_caller(fn)), batch, plan, self._state, propose, context)
         objective = dataclasses.replace(objective, values=watched(as_in_caller(objective.values)))

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from truestep._reducers import Mean, Sum
+from truestep.integrations import _counting
+
+_SWITCH = "output_router_logits"
+# From the model's keywords to its output, its loss, and the labels that the loss is a mean over.
+Forward = Callable[[Mapping[str, Any]], tuple[Any, torch.Tensor, torch.Tensor]]
 
 
 class Balance(NamedTuple):
@@ -17,32 +22,45 @@ class Balance(NamedTuple):
 
     weight: float
     top_k: int
+    is_configured: bool
 
-    def values(self, output: Any, inputs: Mapping[str, Any], loss: Mean) -> dict[str, Mean | Sum]:
-        """`loss` is the model's, times its count. What it has for this microbatch's own balance is taken out."""
-        own = self.weight * output["aux_loss"].to(loss.total.device) * loss.count  # type: ignore[union-attr]
-        # A balance over no tokens is NaN, and so is its gradient.
-        total = torch.where(torch.as_tensor(loss.count) > 0, loss.total - own, 0)
-        routing = routing_of(output["router_logits"], self.top_k, inputs.get("attention_mask"))
-        return {"total": Sum(total), "count": Sum(loss.count), **routing}
+    def is_added(self, batch: Any) -> bool:
+        """A keyword among the model's inputs goes before its configuration. `batch` may be a list of batches."""
+        batches = [each for each in (batch if isinstance(batch, list | tuple) else [batch]) if each is not None]
+        asked = (each.get(_SWITCH) if isinstance(each, Mapping) else None for each in batches)
+        return bool(self.weight) and any(self.is_configured if each is None else each is not False for each in asked)
+
+    def values(self, forward: Forward, inputs: Mapping[str, Any]) -> dict[str, Mean | Sum]:
+        """What the model's loss has for this microbatch's own balance is taken out."""
+        mask, given = inputs.get("attention_mask"), {**inputs, "return_dict": True}
+        if isinstance(mask, torch.Tensor):  # A balance over no tokens is NaN, and so is its gradient.
+            given["attention_mask"] = mask.masked_fill(~mask.any(), 1)
+        output, loss, count = forward(given)
+        loss, count, routing = _counting.widened(loss), count.to(loss.device), {}
+        if output.get("aux_loss") is not None:
+            loss = loss - self.weight * output["aux_loss"].to(loss.device)
+            routing = routing_of(output["router_logits"], self.top_k, mask)
+        return {"total": Sum(torch.where(count > 0, loss * count, 0)), "count": Sum(count), **routing}
 
     def loss(self, whole: Mapping[str, torch.Tensor], weighs_as: float | None = None) -> Mean:
         """Beside other batches, the balance weighs as so many labels. By default as its own."""
+        if "chosen" not in whole:  # Some multimodal models go by the keyword alone.
+            return Mean(whole["total"], whole["count"])
         balance = balance_from(whole["chosen"], whole["probability"]).to(whole["total"].device)
         labels = whole["count"] if weighs_as is None else weighs_as
         return Mean(whole["total"] + self.weight * balance * labels, whole["count"])
 
 
 def balance_of(model: Any) -> Balance | None:
-    """None unless the model adds such a loss as it is configured now, and computes it as `Balance` does."""
+    """As the model is configured now. None unless it can add such a loss, and computes it as `Balance` does."""
     config = model.config.get_text_config()
     weight = getattr(model, "router_aux_loss_coef", getattr(config, "router_aux_loss_coef", 0))
     top_k = getattr(config, "num_experts_per_tok", None)
-    if not getattr(config, "output_router_logits", False) or not weight or not isinstance(top_k, int):
+    if not hasattr(config, _SWITCH) or not isinstance(top_k, int) or config.is_encoder_decoder:
         return None
     functions = (vars(sys.modules[kind.__module__]).get("load_balancing_loss_func") for kind in type(model).__mro__)
     function = next(filter(None, functions), None)
-    return Balance(weight, top_k) if function and not config.is_encoder_decoder and _agrees(function, top_k) else None
+    return Balance(weight, top_k, bool(getattr(config, _SWITCH))) if function and _agrees(function, top_k) else None
 
 
 @functools.cache

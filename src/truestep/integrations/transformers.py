@@ -72,12 +72,8 @@ def causal_lm_loss(model: nn.Module) -> Callable[[Mapping[str, Any]], Mean]:
     def objective() -> Objective | None:
         if inner is None or (balance := _routers.balance_of(inner)) is None:
             return None
-
-        def values(microbatch: Mapping[str, Any]) -> object:
-            output, loss, count = forward({**microbatch, "return_dict": True})
-            return balance.values(output, microbatch, Mean(loss * count.to(loss.device), count.to(loss.device)))
-
-        return Objective(values, balance.loss, carrier=loss_fn)
+        values = functools.partial(balance.values, forward)
+        return Objective(values, balance.loss, carrier=loss_fn, is_needed=balance.is_added)
 
     loss_fn._truestep_objective = objective  # type: ignore[attr-defined]
     return loss_fn
@@ -200,7 +196,7 @@ class TrainerMixin(hooks.TrainerHooks):
         with patch(self, _truestep_stepping=True), hooks.optimizer_callbacks(self, control) as events:
             report, is_stock = None, hooks.is_stock(training_step)
             if (objectives := self._truestep_objectives) is not None:
-                report = objectives.take_step(loss.stepping.current(), model, batches, loss.weighing, is_stock=is_stock)
+                report = objectives.take_step(loss, model, batches, is_stock=is_stock)
             report = report or loss.take_step(functools.partial(training_step, model), is_stock, batches)
         loss.stepping.end_step()
         self.last_report, self._truestep_stepped = report, True

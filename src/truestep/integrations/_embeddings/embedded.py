@@ -68,11 +68,14 @@ class Embedded:
     ) -> None:
         due = [(column, _versions(column), each) for column, each in zip(columns, embeddings, strict=True)]
         vars(self).update(_layers=list(model.modules()), _due=due, _outputs=set(outputs), _size=size, _is_running=False)
+        vars(self)["_modes"] = [layer.training for layer in self._layers]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # MatryoshkaLoss puts its own in between.
 
     def forward(self, features: dict[str, Any], **options: Any) -> dict[str, Any]:
+        if self._modes != [layer.training for layer in self._layers]:
+            raise NotOnEmbeddings("changes the model's mode")
         for at, (column, versions, embedding) in enumerate(() if options else self._due):
             is_same = all(features.get(name) is field for name, field in column.items())
             if is_same and features.keys() <= column.keys() | self._outputs and _versions(column) == versions:

@@ -16,8 +16,8 @@ from truestep._step.step import Step
 from truestep.integrations import _counting
 from truestep.integrations._embeddings.columns import Columns, cut, rows_of, rows_to_cut
 from truestep.integrations._embeddings.embedded import Embedded, embed
+from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.objectives import TOPIC, Objectives
-from truestep.integrations._trainer.weighing import Weighing
 from truestep.integrations._trainer.window import Batch, Window
 
 
@@ -54,13 +54,13 @@ class Embeddings(Objectives):
             if param not in of_model and param.requires_grad:
                 dist.broadcast(param.detach(), 0)
 
-    def take_step(
-        self, step: Step, model: nn.Module, batches: list[Any], weighing: Weighing, *, is_stock: bool
-    ) -> Report | None:
+    def take_step(self, loss: WindowLoss, model: nn.Module, batches: list[Any], *, is_stock: bool) -> Report | None:
+        step = loss.stepping.current()
+        step._plan.losses = losses_of(self.trainer)
         self._require_alike(batches, step)
         self._model, self._batches, self._terms = model, batches, {}
         try:
-            report = super().take_step(step, model, batches, weighing, is_stock=is_stock)
+            report = super().take_step(loss, model, batches, is_stock=is_stock)
         finally:
             self._batches = []
         for terms in self._terms.values() if report is not None else ():

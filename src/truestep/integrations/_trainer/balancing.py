@@ -9,12 +9,14 @@ import torch
 import transformers
 from torch import nn
 
+from truestep._batch.sequences import Sequences
 from truestep._comm import c10d
 from truestep._compat import patch
 from truestep._reducers import Mean
 from truestep._step.step import Step
 from truestep.integrations import _counting, _routers
 from truestep.integrations._trainer import window as windows
+from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.objectives import TOPIC, Objectives
 from truestep.integrations._trainer.window import Window
 
@@ -29,8 +31,8 @@ def for_trainer(trainer: Any, causal_model: Any, scope: str) -> Balancing | None
         return Balancing(trainer, causal_model, are_joined=scope == "window")
     if scope == "window":
         raise ValueError(
-            'router_balance="window" needs a causal language model that adds a balance loss as Mixtral does, with '
-            "output_router_logits=True, and no compute_loss, compute_loss_func or label smoothing in place of its loss."
+            'router_balance="window" needs a causal language model that adds a balance loss as Mixtral does, and no '
+            "compute_loss, compute_loss_func or label smoothing in place of its loss."
         )
     return None
 
@@ -46,20 +48,25 @@ class Balancing(Objectives):
 
     def window(self, batches: list[Any], step: Step) -> Window | None:
         balance = _routers.balance_of(self._causal_model)  # A callback may change its weight.
+        assert balance is not None
         labels = sum(float(_counting.count_labels(inputs, shifted=True)) for inputs in batches)
-        own = torch.tensor([labels, len(batches), balance is None], dtype=torch.float64, device=c10d.CPU)
-        labels, number, has_none = step.layout._control.sum_of(TOPIC, own).tolist()
-        if has_none or balance is None:
-            return None
+        own = torch.tensor([labels, len(batches), balance.is_added(batches)], dtype=torch.float64, device=c10d.CPU)
+        labels, number, is_added = step.layout._control.sum_of(TOPIC, own).tolist()
         self._balance, self._mean_labels = balance, labels / max(number, 1)
-        return windows.of(batches, step._plan.media)
+        return windows.of(batches, step._plan.media) if is_added else None
+
+    def sequences(self, batches: list[Any], loss: WindowLoss) -> Sequences | None:
+        """A batch's own balance would pay for sorting with a second pass, so it is only cut where it comes packed."""
+        return loss.regrouping.choose(batches, loss.weighing, loss.stepping.current()._plan, is_stock=self.are_joined)
 
     def values(self, model: nn.Module, inputs: Any) -> Mapping[str, object]:
-        count = _counting.count_labels(inputs, shifted=True).to(self.trainer.args.device)
-        with patch(self.trainer.args, average_tokens_across_devices=False):
-            loss, output = self.trainer.compute_loss(model, inputs, True, count.clamp(min=1))
-        count = count.to(loss.device)
-        return self._balance.values(output, inputs, Mean(_counting.widened(loss) * count, count))
+        def forward(given: Mapping[str, Any]) -> tuple[Any, torch.Tensor, torch.Tensor]:
+            count = _counting.count_labels(given, shifted=True).to(self.trainer.args.device)
+            with patch(self.trainer.args, average_tokens_across_devices=False):
+                loss, output = self.trainer.compute_loss(model, given, True, count.clamp(min=1))
+            return output, loss, count
+
+        return self._balance.values(forward, inputs)
 
     def loss(self, whole: dict[str, Any], position: int = 0) -> Mean:
         return self._balance.loss(whole, None if self.are_joined else self._mean_labels)

@@ -61,7 +61,7 @@ class WindowLoss:
         self, trainer: Any, stepping: Stepping, regrouping: Regrouping, *, shifted: bool, generates: bool
     ) -> None:
         self._trainer, self.stepping, self._shifted, self._generates = trainer, stepping, shifted, generates
-        self._regrouping = regrouping
+        self.regrouping = regrouping
         self.code = LossCode(trainer)
         self.weighing = Weighing()
         self._habits: set[str] = set()
@@ -90,18 +90,18 @@ class WindowLoss:
                 self._mean_items = max(total, 1) / max(number, 1)
             self._news, self._glimpsed = _News(), _News()
             to_run = tuple(batch._replace(whole=self.weighing.forbids_cuts) for batch in window)
-            sequences = self._regrouping.choose(batches, self.weighing, step._plan, is_stock=is_stock)
+            sequences = self.regrouping.choose(batches, self.weighing, step._plan, is_stock=is_stock)
             try:
                 if sequences is None:
                     report = step(self._loss_fn, to_run)
                 else:
                     to_run = ()
-                    with patch(step._plan.options, **self._regrouping.options(sequences, step._plan)):
+                    with patch(step._plan.options, **self.regrouping.options(sequences, step._plan)):
                         report = step(self._regrouped_loss_fn, batches)
                 break
             except Refused as refusal:
                 if not self._learn_from(refusal, window):
-                    self._regrouping.give_up(refusal, self.weighing, logs=control.index == 0)
+                    self.regrouping.give_up(refusal, self.weighing, logs=control.index == 0)
             except BaseException as error:
                 if self._learn_from(error, window):
                     continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from truestep._batch.sequences import Refused, Sequences
 from truestep._compat import patch
 from truestep._errors import StepError
 from truestep._reducers import Mean
@@ -18,11 +20,13 @@ from truestep._step.objective import Objective
 from truestep._step.step import Step
 from truestep._step.two_passes import NotReplayed
 from truestep.integrations._trainer import window as windows
+from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.weighing import Weighing
 from truestep.integrations._trainer.window import Window
 
 logger = logging.getLogger("truestep")
 TOPIC = "taking a Trainer's window in two passes"
+_POSITION = "truestep_position"
 
 
 class Objectives(abc.ABC):
@@ -60,22 +64,24 @@ class Objectives(abc.ABC):
     rows: Callable[[Window], int] = staticmethod(windows.rows)
     split: Callable[[Window, int], list[Window]] = staticmethod(windows.split)
 
-    def take_step(
-        self, step: Step, model: nn.Module, batches: list[Any], weighing: Weighing, *, is_stock: bool
-    ) -> Report | None:
+    def sequences(self, batches: list[Any], loss: WindowLoss) -> Sequences | None:
+        """What cuts these batches in place of `split`, on all ranks or on none."""
+        return None
+
+    def take_step(self, loss: WindowLoss, model: nn.Module, batches: list[Any], *, is_stock: bool) -> Report | None:
         """None, with nothing moved, where the two passes cannot run."""
-        if not is_stock and not self._is_off:
-            self._give_up("training_step is overridden.", step)
-            if self.keeps_any_batch_whole:
-                _keep_whole(weighing)
+        step = loss.stepping.current()
         if self._is_off or (window := self.window(batches, step)) is None:
             return None
+        if not is_stock:
+            self._give_up("training_step is overridden.", step)
+            if self.keeps_any_batch_whole:
+                _keep_whole(loss.weighing)
+            return None
         model.train()
-        if callable(getattr(self.trainer.optimizer, "train", None)):
-            self.trainer.optimizer.train()
+        loss.stepping.start_training()
         try:
-            with patch(step._plan.options, split=self.split, rows=self.rows):
-                return step(self._carrier(model), window)
+            return self._in_two_passes(loss, model, batches, window)
         except torch.OutOfMemoryError as error:
             advice = "A lower per_device_train_batch_size, if it is above 1, may fit."
             raise torch.OutOfMemoryError(f"Trainer has run out of memory. {advice} {error}") from error
@@ -83,21 +89,35 @@ class Objectives(abc.ABC):
             if (reason := self._why_not(error, step)) is None:
                 raise
         self._give_up(reason, step)
-        _keep_whole(weighing)
+        _keep_whole(loss.weighing)
         return None
 
-    def _carrier(self, model: nn.Module) -> Callable[[Window], object]:
-        def values(piece: Window) -> object:
-            return self._noting(self.values, model, self.trainer._prepare_inputs(piece[0].inputs))
+    def _in_two_passes(self, loss: WindowLoss, model: nn.Module, batches: list[Any], window: Window) -> Report:
+        step = loss.stepping.current()
 
-        objective = Objective(
-            values,
-            lambda *given: self._noting(self.loss, *given),
-            group=None if self.are_joined else _position,
-            across_ranks=self.are_joined,
-        )
-        values._truestep_objective = lambda: objective  # type: ignore[attr-defined]
-        return values
+        def values(inputs: Any) -> object:
+            return self._noting(self.values, model, self.trainer._prepare_inputs(inputs))
+
+        def of_tokens(piece: Any) -> object:
+            return values({name: field for name, field in piece.items() if name != _POSITION})
+
+        if (sequences := self.sequences(batches, loss)) is not None:
+            # `Sequences` does not join batches that differ in such a field.
+            marked = batches if self.are_joined else [{**each, _POSITION: at + 1} for at, each in enumerate(batches)]
+            try:
+                with patch(step._plan.options, **loss.regrouping.options(sequences, step._plan)):
+                    return step(self._carrier(of_tokens, lambda piece: piece[_POSITION] - 1), marked)
+            except Refused as refusal:
+                loss.regrouping.give_up(refusal, loss.weighing, logs=step.layout._control.index == 0)
+        with patch(step._plan.options, split=self.split, rows=self.rows):
+            return step(self._carrier(lambda piece: values(piece[0].inputs), lambda piece: piece[0].position), window)
+
+    def _carrier(self, values: Callable[[Any], object], position: Callable[[Any], int]) -> Callable[[Any], object]:
+        of_whole = functools.partial(self._noting, self.loss)
+        objective = Objective(values, of_whole, None if self.are_joined else position, across_ranks=self.are_joined)
+        carrier = functools.partial(values)
+        carrier._truestep_objective = lambda: objective  # type: ignore[attr-defined]
+        return carrier
 
     def _noting(self, part: Callable[..., object], *arguments: Any) -> object:
         try:
@@ -125,10 +145,6 @@ class Objectives(abc.ABC):
 def _keep_whole(weighing: Weighing) -> None:
     """The batches weigh the same, and not even a fixed size cuts one."""
     weighing.candidates, weighing.meanwhile = [], None
-
-
-def _position(piece: Window) -> int:
-    return piece[0].position
 
 
 def _described(error: Exception) -> str:

@@ -315,6 +315,20 @@ def case_a_callback_replaces_the_optimizer_and_the_clip():
     side_by_side(make)
 
 
+def case_a_subclass_clips_in_its_own_way_wherever_it_stands():
+    class ByValue(transformers.Trainer):
+        def _clip_grad_norm(self, model):
+            norm = super()._clip_grad_norm(model)
+            for param in model.parameters():
+                param.grad.clamp_(-0.01, 0.01)
+            return 2 * norm
+
+    for bases, options, tolerance in [((ByValue, Trainer), FSDP, 1e-4), ((TrainerMixin, ByValue), {"fp16": True}, 1e-2)]:
+        kinds = {transformers.Trainer: ByValue, Trainer: type("Both", bases, {})}
+        with accelerate_as_on_gpus():
+            side_by_side(lambda kind: make_trainer(make_model("llama"), kinds[kind], ROWS[:16], **options), tolerance)  # noqa: B023
+
+
 def case_a_callback_steps_a_second_optimizer_and_takes_a_norm():
     class Second(transformers.TrainerCallback):
         def __init__(self, params):

@@ -41,7 +41,7 @@ CACHED_LOSS = Owner(
 
 ACCELERATE = Library("accelerate", "1.16", tested_from="1.12")
 
-ACCELERATOR = Owner(ACCELERATE, "accelerate.accelerator:Accelerator", names("patch", "backward"))
+ACCELERATOR = Owner(ACCELERATE, "accelerate.accelerator:Accelerator", names("patch", "backward unscale_gradients"))
 GRADIENT_STATE = Owner(ACCELERATE, "accelerate.state:GradientState", names("patch", "sync_gradients", "sometimes"))
 SAMPLER_SHARD = Owner(
     ACCELERATE, "accelerate.data_loader:BatchSamplerShard", names("patch", "even_batches", "sometimes")

@@ -16,6 +16,7 @@ from truestep._frameworks.accelerate import unwrapped
 from truestep.integrations import _loss_graph
 
 _CALLBACKS = ("on_pre_optimizer_step", "on_optimizer_step")
+_CLIPPING = ("_clip_grad_norm", "_get_grad_norm")
 _OWN_COUNT = "a subclass that counts num_items_in_batch itself. Remove that, and return a mean from compute_loss"
 
 
@@ -27,6 +28,8 @@ class TrainerHooks:
     _truestep_norm: Callable[[], float]
     _truestep_save: Callable[[str, Callable[[], None]], None]
     _truestep_load: Callable[[str], None]
+    _truestep_options: dict[str, Any]
+    _truestep_has_gradients = False
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._truestep_close()
@@ -43,11 +46,27 @@ class TrainerHooks:
         inherited = super()._save_optimizer_and_scheduler  # type: ignore[misc]
         self._truestep_save(output_dir, lambda: inherited(output_dir))
 
-    def _clip_grad_norm(self, *_: Any, **__: Any) -> float:
-        return self._truestep_norm()
+    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        inherited = super()._clip_grad_norm  # type: ignore[misc]
+        return inherited(*args, **kwargs) if self._truestep_has_gradients else self._truestep_norm()
 
-    def _get_grad_norm(self, *_: Any, **__: Any) -> float:
-        return self._truestep_norm()
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        inherited = super()._get_grad_norm  # type: ignore[misc]
+        return inherited(*args, **kwargs) if self._truestep_has_gradients else self._truestep_norm()
+
+
+def has_own_clip(trainer: Any) -> bool:
+    """Whether a subclass clips or measures the gradients. DeepSpeed shows it none, and clips by itself."""
+    subclasses = [vars(each) for each in type(trainer).__mro__ if each not in (TrainerHooks, transformers.Trainer)]
+    return not trainer.is_deepspeed_enabled and any(name in own for own in subclasses for name in _CLIPPING)
+
+
+def _run_own_clip(trainer: Any) -> Any:
+    """As stock's loop does. Returns the norm to log."""
+    clips = (trainer.args.max_grad_norm or 0) > 0 and "clip" not in trainer._truestep_options
+    with patch(trainer, _truestep_has_gradients=True):
+        norm = trainer._clip_grad_norm(trainer.model_wrapped) if clips else None
+        return trainer._get_grad_norm(trainer.model_wrapped, grad_norm=norm)
 
 
 def require_trainer() -> None:
@@ -97,22 +116,30 @@ def is_stock(training_step: Any) -> bool:
 
 
 @contextlib.contextmanager
-def optimizer_callbacks(trainer: Any, control: Control) -> Iterator[list[str]]:
-    """Run the callbacks around the optimizer's step while the gradients exist. Yields the events that have run."""
-    handler, inner, ran = trainer.callback_handler, unwrapped(trainer.optimizer), list[str]()
+def optimizer_callbacks(trainer: Any, control: Control) -> Iterator[dict[str, Any]]:
+    """Run a subclass's clip, and the callbacks around the optimizer's step, while the gradients exist.
+
+    Yields the events that have run, the first with the norm that such a clip has returned.
+    """
+    handler, inner, ran = trainer.callback_handler, unwrapped(trainer.optimizer), dict[str, Any]()
+    clips = has_own_clip(trainer)
 
     def hook_for(event: str) -> Callable[..., None]:
         def hook(*_: object) -> None:
-            if event not in ran:  # A subclass's step may call its parent's, which runs the hooks again.
-                ran.append(event)
-                with patch(control, in_attempt=False):  # Every rank gets here once, so a callback may take a norm.
-                    trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
+            if event in ran:  # A subclass's step may call its parent's, which runs the hooks again.
+                return
+            ran[event] = None
+            # Every rank gets here once, so a callback may take a norm. The loss scale is out of the gradients.
+            with patch(control, in_attempt=False), patch(trainer.accelerator, unscale_gradients=lambda *_, **__: None):
+                if clips and event == _CALLBACKS[0]:
+                    ran[event] = _run_own_clip(trainer)
+                trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
 
         return hook
 
     with contextlib.ExitStack() as stack:
         # Only where there is a listener: with a hook, a fused optimizer cannot take over the clip's multiply.
-        if not trainer.is_deepspeed_enabled and any(_listens(callback) for callback in handler.callbacks):
+        if clips or (not trainer.is_deepspeed_enabled and any(map(_listens, handler.callbacks))):
             stack.enter_context(inner.register_step_pre_hook(hook_for(_CALLBACKS[0])))
             stack.enter_context(inner.register_step_post_hook(hook_for(_CALLBACKS[1])))
         yield ran
@@ -123,7 +150,7 @@ def _listens(callback: Any) -> bool:
     return any(getattr(getattr(callback, name), "__func__", None) is not getattr(stock, name) for name in _CALLBACKS)
 
 
-def pass_over_the_loops_step(trainer: Any, events: list[str], stack: contextlib.ExitStack) -> None:
+def pass_over_the_loops_step(trainer: Any, events: dict[str, Any], stack: contextlib.ExitStack) -> None:
     """The loop's own `optimizer.step()` and the callbacks that have run do nothing. After them, `stack` is closed."""
     handler = trainer.callback_handler
     after = handler.on_optimizer_step
@@ -134,5 +161,8 @@ def pass_over_the_loops_step(trainer: Any, events: list[str], stack: contextlib.
 
     stack.enter_context(patch(trainer.optimizer, step=lambda: None))
     stack.enter_context(patch(handler, on_optimizer_step=last))
+    if has_own_clip(trainer):
+        norm = events.get(_CALLBACKS[0], trainer.last_report.grad_norm)
+        stack.enter_context(patch(trainer, _clip_grad_norm=lambda *_, **__: norm, _get_grad_norm=lambda *_, **__: norm))
     if _CALLBACKS[0] in events:
         stack.enter_context(patch(handler, on_pre_optimizer_step=lambda args, state, control: control))

@@ -15,7 +15,7 @@ from truestep._norm.gradients import Weights
 from truestep._step import options
 from truestep._step.step import Step
 from truestep._torch.graph import nodes_behind
-from truestep.integrations._trainer import window
+from truestep.integrations._trainer import hooks, window
 
 
 class _Unstepped(torch.optim.Optimizer):
@@ -49,7 +49,7 @@ class Stepping:
         trainer, step = self._trainer, self._step
         if step is None or (not trainer.is_deepspeed_enabled and self._key(step._plan.params) != self._built_for):
             step = self._build()
-        limit = max(trainer.args.max_grad_norm or 0, 0)
+        limit = 0 if hooks.has_own_clip(trainer) else max(trainer.args.max_grad_norm or 0, 0)
         if "clip" not in self._options and limit != self._limit:
             # Stock clips the model's gradients only.
             step._state.clip, self._limit = options.clip({"0:*": limit} if limit and self._outside else limit), limit

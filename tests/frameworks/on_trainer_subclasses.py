@@ -323,7 +323,10 @@ def case_a_subclass_clips_in_its_own_way_wherever_it_stands():
                 param.grad.clamp_(-0.01, 0.01)
             return 2 * norm
 
-    for bases, options, tolerance in [((ByValue, Trainer), FSDP, 1e-4), ((TrainerMixin, ByValue), {"fp16": True}, 1e-2)]:
+    for bases, options, tolerance in [
+        ((ByValue, Trainer), FSDP, 1e-4),
+        ((TrainerMixin, ByValue), {"fp16": True}, 1e-2),
+    ]:
         kinds = {transformers.Trainer: ByValue, Trainer: type("Both", bases, {})}
         with accelerate_as_on_gpus():
             side_by_side(lambda kind: make_trainer(make_model("llama"), kinds[kind], ROWS[:16], **options), tolerance)  # noqa: B023

@@ -43,6 +43,7 @@ SLOW = {
 }
 SLOW = {case for case in CASES if case.startswith("on_trainer") and case.partition(".")[2] in SLOW}
 SLOW.add("on_sequences.case_real_lengths")
+SLOW |= {case for case in CASES if case.startswith("on_media") and case != "on_media.case_qwen"}
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]
 
 

@@ -18,8 +18,7 @@ from truestep._batch.media import Media
 
 pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
-import pictures
-
+from harness import pictures
 from truestep.integrations.transformers import causal_lm_loss
 
 TOLERANCE = 1e-4  # Transformers computes its norms and rotations in fp32, also in the oracle.
@@ -41,6 +40,11 @@ def oracle_of(model, optimizer=sgd):
         ("llava", {}),
         ("llava", {"split": Sequences(multiple_of=1), "microbatch": 16}),
         ("llava_next", {"microbatch": 1}),
+        *(
+            pytest.param(case, options, marks=pytest.mark.slow)
+            for case in ("qwen2.5", "qwen3", "onevision", "gemma", "idefics", "sounds")
+            for options in ({}, {"microbatch": 1})
+        ),
     ],
 )
 def test_a_cut_batch_gives_the_whole_batchs_step(case, options):

@@ -1,4 +1,4 @@
-"""The images and videos of a Transformers batch, which its processor joins over all rows, as fields that go by row.
+"""The images, videos and sounds of a Transformers batch, which its processor joins over all rows, as fields by row.
 
 `Media.by_row` makes each such field a list with an item for each row, under a marked name, so that the batch can be cut
 like any other. `collated` gives some of those rows the processor's form again.
@@ -49,16 +49,25 @@ _VIDEOS = _Kind(
     "image_sizes_videos",
     (),
     ("pixel_values_videos",),
-    ("second_per_grid_ts", "video_second_per_grid", "video_merge_sizes"),
+    ("second_per_grid_ts", "video_second_per_grid", "video_merge_sizes", "video_position_ids", "num_frames_per_video"),
 )
+_SOUNDS = _Kind(
+    ("audio_token_id", "audio_token_index"),
+    "",
+    "",
+    (),
+    ("input_features",),
+    ("feature_attention_mask", "input_features_mask", "audio_feature_lengths"),
+)
+_KINDS = (_IMAGES, _VIDEOS, _SOUNDS)
 
 
 class Media:
-    """For one model, whose configuration tells which tokens stand for images and videos."""
+    """For one model, whose configuration tells which tokens stand for each kind of item."""
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:
         configs = {id(config): config for layer in layers if (config := vars(layer).get("config")) is not None}
-        names = (*_IMAGES.tokens, *_VIDEOS.tokens)
+        names = [name for kind in _KINDS for name in kind.tokens]
         self._configs = [config for config in configs.values() if any(hasattr(config, name) for name in names)]
 
     def by_row(self, batch: Any) -> Any:
@@ -83,15 +92,20 @@ class Media:
                 name, rows = key.removesuffix(_MARK), inputs.pop(key)
                 if name == _POSITIONS:
                     inputs[name] = torch.stack(rows, dim=1)
-                elif rows := [row for row in rows if len(row)]:
+                elif (rows := [row for row in rows if len(row)]) and not self._is_blank(name, rows[0], inputs):
                     inputs[name] = _joined(rows)
         return microbatch
+
+    def _is_blank(self, name: str, part: Any, inputs: Mapping[str, Any]) -> bool:
+        """Idefics fails on images that are all padding. Mllama attends to them, and has a sixth dimension."""
+        may_be_padding = name == _IMAGES.pixels[0] and getattr(part, "ndim", 0) == 5
+        return may_be_padding and not (inputs["input_ids"] == self._token_of(_IMAGES)).any()
 
     def _fields_by_row(self, inputs: Mapping[str, Any]) -> dict[str, list[Any]]:
         ids, fields = inputs.get("input_ids"), {}
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
             return {}
-        for kind in (_IMAGES, _VIDEOS):
+        for kind in _KINDS:
             if any(inputs.get(name) is not None for name in kind.pixels):
                 token = self._token_of(kind)
                 if token is None or (own := _items_by_row(inputs, kind, ids == token)) is None:
@@ -169,7 +183,7 @@ def _counts(marks: torch.Tensor, items: int, grid: list[int], sizes: list[int], 
     else:
         alike = _in_proportion(tokens, [1] * items)
         # Images of several sizes may be tiled, so that their tokens are in proportion to nothing.
-        likely = [runs, _in_proportion(tokens, sizes), alike] if sizes else [alike, runs]
+        likely = [runs, _in_proportion(tokens, sizes), alike] if sizes else [runs, alike]
         guesses = [[min(count, 1) for count in tokens], *given, *likely]
     having = list(map(bool, tokens))
     return next((each for each in guesses if sum(each) == items and list(map(bool, each)) == having), [])

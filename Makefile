@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OTHER_TORCHES := 2.11 2.14
 OLDEST_PYTHON ?= python3.10
-# The other environments are folders whose names start so: .venv-torch2.11, .venv-torch2.14 and .venv-py3.10.
+# The lower bounds of pyproject.toml. The newest are in constraints.txt.
+OLDEST_FRAMEWORKS := accelerate==1.12.0 deepspeed==0.20.2 transformers==5.19.0
+FRAMEWORK_TESTS := -k "frameworks or deepspeed or released"
+# The other environments are folders whose names start so: .venv-torch2.11, .venv-py3.10, .venv-oldest and the like.
 OTHER_VENVS ?= .venv
 WORKERS ?= 2
 PYTEST = pytest -n $(WORKERS) --dist loadgroup
@@ -20,7 +23,7 @@ FINETUNE = examples/finetune.py --steps 10 --no-dropout --save-every 0
 # In MiB: room for half of a rank's rows, but not for all.
 MEMORY_CAP ?= 1200
 
-.PHONY: help demo demo-compare test test-all test-gpu test-torch test-oldest-python lint bench sweep
+.PHONY: help demo demo-compare test test-all test-gpu test-torch test-frameworks test-oldest-python lint bench sweep
 .NOTPARALLEL:
 
 help:
@@ -30,6 +33,7 @@ help:
 	@echo "make test-all            the same, with the slow tests, and TRL, sentence-transformers and torchtitan"
 	@echo "make test-gpu            tests and benchmarks on CUDA and NCCL, or without a GPU on gloo, with one summary"
 	@echo "make test-torch          the tests on torch $(OTHER_TORCHES), each in its own environment"
+	@echo "make test-frameworks     the tests of Transformers, Accelerate and DeepSpeed, on their newest and oldest versions"
 	@echo "make test-oldest-python  the tests on $(OLDEST_PYTHON), in its own environment"
 	@echo "make lint                lint and types only"
 	@echo "make bench               time the clip against torch's"
@@ -65,6 +69,14 @@ test-torch-%:
 	DS_BUILD_OPS=0 $(OTHER_VENVS)-torch$*/bin/pip install --quiet --constraint $(OTHER_VENVS)-torch$*/constraints.txt \
 		"torch==$*.*" --editable ".[test]"
 	$(OTHER_VENVS)-torch$*/bin/python -m $(PYTEST) $(ARGS)
+
+test-frameworks: $(VENV)/.has-test
+	$(BIN)/python -m $(PYTEST) $(FRAMEWORK_TESTS) $(ARGS)
+	test -x $(OTHER_VENVS)-oldest/bin/pip || $(PYTHON) -m venv $(OTHER_VENVS)-oldest
+	grep -Ev '^(accelerate|deepspeed|transformers)==' constraints.txt > $(OTHER_VENVS)-oldest/constraints.txt
+	DS_BUILD_OPS=0 $(OTHER_VENVS)-oldest/bin/pip install --quiet --constraint $(OTHER_VENVS)-oldest/constraints.txt \
+		$(OLDEST_FRAMEWORKS) --editable ".[test]"
+	$(OTHER_VENVS)-oldest/bin/python -m $(PYTEST) $(FRAMEWORK_TESTS) $(ARGS)
 
 test-oldest-python:
 	$(MAKE) $(OTHER_VENVS)-py3.10/.has-test PYTHON=$(OLDEST_PYTHON) VENV=$(OTHER_VENVS)-py3.10

@@ -1,11 +1,15 @@
 """`patch`, `wrap` and `assign`, and the versions that a name is expected in."""
 
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 from truestep._compat import assign, patch, wrap
+from truestep._compat.deepspeed_names import DEEPSPEED
+from truestep._compat.framework_names import ACCELERATE, TRANSFORMERS
 from truestep._compat.names import Library, Owner, names
 
 
@@ -76,3 +80,25 @@ def test_a_property_is_refused_since_a_patch_would_not_show():
 def test_a_name_is_expected_only_in_the_versions_that_have_it(version, expected):
     table = names("read", "old", before=(2, 12)) + names("read", "new", since=(2, 12))
     assert [entry.name for entry in table if entry.is_expected_in(version)] == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "is_tested"),
+    [("5.2.0", False), ("5.18.9", False), ("5.19.0", True), ("5.27.3+cpu", True), ("5.28.0", False), ("6.20", False)],
+)
+def test_only_a_version_outside_the_tested_ones_is_warned_of(version, is_tested, recwarn):
+    with mock.patch.object(Library, "version", version):
+        Library("torch", "5.27", tested_from="5.19").check_version()
+    assert [f"5.19 to 5.27, not {version}" in str(each.message) for each in recwarn] == [True] * (not is_tested)
+
+
+@pytest.mark.parametrize("library", [ACCELERATE, DEEPSPEED, TRANSFORMERS], ids=lambda library: library.package)
+def test_the_extras_allow_the_versions_that_are_tested(library):
+    def versions(file, operator):
+        text = (Path(__file__).parents[2] / file).read_text(encoding="utf-8")
+        return {
+            each.removesuffix(".0") for each in re.findall(rf"(?<![\w-]){library.package}{operator}(\d+\.[\d.]+)", text)
+        }
+
+    assert versions("pyproject.toml", ">=") == versions("Makefile", "==") == {library.tested_from}
+    assert [f"{each}.".startswith(f"{library.tested}.") for each in versions("constraints.txt", "==")] == [True]

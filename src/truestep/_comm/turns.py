@@ -191,7 +191,7 @@ class Turns:
         self.parting = (
             f"The ranks ran different FSDP units or ZeRO 3 modules, or in different orders: rank {rank} came to {what} "
             f"where rank {other_rank} came to {other_what}. Run each on every rank, in every microbatch: give an idle "
-            "one a dummy input and add 0 × its output."
+            "one a dummy input and add 0 × its output, or under FSDP leave it in the root unit."
         )
         return StepError(self.parting)
 

@@ -32,8 +32,12 @@ class Encoder(nn.Module):
     def __init__(self, width, layers):
         super().__init__()
         sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
-        sizes |= {"num_attention_heads": max(width // 64, 1), "max_position_embeddings": LONGEST}
-        config = transformers.BertConfig(VOCABULARY, **sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        sizes |= {
+            "num_attention_heads": max(width // 64, 1),
+            "max_position_embeddings": LONGEST,
+            "vocab_size": VOCABULARY,
+        }
+        config = transformers.BertConfig(**sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
         self.bert = transformers.BertModel(config, add_pooling_layer=False)
 
     def forward(self, features):

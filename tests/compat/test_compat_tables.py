@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import truestep
-from truestep._compat import trl_names  # noqa: F401 (only its adapter imports this table)
+from truestep._compat import embedding_names, trl_names  # noqa: F401 (only their adapters import these tables)
 from truestep._compat.names import OWNERS
 
 SOURCE = Path(truestep.__file__).parent

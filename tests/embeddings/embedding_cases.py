@@ -1,6 +1,7 @@
 """`SentenceTransformerTrainer` against the package's own losses in one float64 process, on the batches that it drew."""
 
 import functools
+import importlib.util
 import logging
 import random
 from pathlib import Path
@@ -14,6 +15,8 @@ import torch.distributed as dist
 import transformers
 from datasets import Dataset
 from framework_setup import accelerate_as_on_gpus, forget_accelerator, shaken
+from on_zero import config, on_any_ranks
+from renaming import Renamer
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer import losses, modules
 from torch import nn
@@ -21,6 +24,8 @@ from torch import nn
 from harness.device import ON_GPU
 from harness.faults import Fault
 from harness.oracle import Oracle, whole_weights
+from truestep import Sequences
+from truestep._compat import embedding_names, names
 from truestep.integrations.sentence_transformers import SentenceTransformerTrainer
 
 WORDS = ["[PAD]", *"abcdefghijklmnopqrst"]
@@ -37,7 +42,7 @@ def make_tokenizer():
 def make_model(dropout=0.0, seed=0, **pooling):
     folder = Path(f"encoder-{dropout}-{seed}").absolute()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.BertConfig(
+    settings = transformers.BertConfig(
         vocab_size=len(WORDS),
         **sizes,
         max_position_embeddings=16,
@@ -45,7 +50,7 @@ def make_model(dropout=0.0, seed=0, **pooling):
         attention_probs_dropout_prob=0.0,
     )
     torch.manual_seed(seed)
-    encoder = shaken(transformers.BertModel(config))
+    encoder = shaken(transformers.BertModel(settings))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=make_tokenizer(), pad_token="[PAD]")
     is_there = [folder.exists()]
     dist.broadcast_object_list(is_there)
@@ -360,13 +365,13 @@ def case_the_error_names_the_setting_to_lower():
 
 
 def case_fsdp():
-    config = {
+    settings = {
         "version": 2,
         "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
         "transformer_layer_cls_to_wrap": ["BertLayer"],
     }
     with accelerate_as_on_gpus():
-        in_twos(Negatives, fsdp=True, fsdp_config=config)
+        in_twos(Negatives, fsdp=True, fsdp_config=settings)
 
 
 def case_an_error_of_the_loss_is_raised():
@@ -382,6 +387,25 @@ def case_a_gather_of_uneven_batches_is_refused():
     if dist.get_world_size() > 1:
         with pytest.raises(ValueError, match="the same rows and columns on every rank"):
             trainer.train()
+
+
+def case_a_split_is_refused():
+    with pytest.raises(ValueError, match="Remove split"):
+        make_trainer(model := make_model(), Negatives(model), None, extra={"step_options": {"split": Sequences()}})
+
+
+def case_each_name_that_is_renamed_is_refused():
+    model = make_model()
+    renamer = Renamer([owner for owner in names.OWNERS if owner.library is embedding_names.SENTENCE_TRANSFORMERS])
+    renamer(lambda: make_trainer(model, Negatives(model), None), collective=False)
+    renamer.assert_none_is_left()
+
+
+@on_any_ranks
+def case_deepspeed():
+    if importlib.util.find_spec("deepspeed"):
+        options = {"deepspeed": config(2) | {"train_micro_batch_size_per_gpu": SIZE}, "use_cpu": False}
+        in_twos(functools.partial(Negatives, gather_across_devices=True), joined=Negatives, **options)
 
 
 def case_bf16():

@@ -30,5 +30,6 @@ def run_case(name, folder):
 
 @pytest.mark.parametrize(("world", "case"), [*((2, case) for case in CASES), *((1, case) for case in ALONE)])
 def test_sentence_transformers(world, case, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "frameworks")
+    for folder in ("frameworks", "compat"):
+        monkeypatch.syspath_prepend(Path(__file__).parents[1] / folder)
     run(world, run_case, case, tmp_path, frameworks=True, reuse=True, timeout=300)

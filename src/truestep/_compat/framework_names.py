@@ -1,4 +1,4 @@
-"""The private names of Transformers, sentence-transformers, Accelerate and Lightning."""
+"""The private names of Transformers, Accelerate and Lightning."""
 
 from truestep._compat.names import Library, Owner, names
 
@@ -24,19 +24,6 @@ CALLBACK_HANDLER = Owner(
     TRANSFORMERS,
     "transformers.trainer_callback:CallbackHandler",
     names("patch", "on_pre_optimizer_step on_optimizer_step"),
-)
-
-SENTENCE_TRANSFORMERS = Library("sentence_transformers", "6.3")
-
-EMBEDDING_TRAINER = Owner(
-    SENTENCE_TRANSFORMERS, "sentence_transformers.base.trainer:BaseTrainer", names("patch", "track_loss_components")
-)
-# `patch` refuses a loss that lacks it.
-CACHED_LOSS = Owner(
-    SENTENCE_TRANSFORMERS,
-    "sentence_transformers.base.losses.gradcache:CachedLossMixin",
-    names("patch", "forward_cached"),
-    names("read", "gather_across_devices mini_batch_size mini_batch_num_tokens", "sometimes"),
 )
 
 ACCELERATE = Library("accelerate", "1.16", tested_from="1.12")

@@ -19,6 +19,7 @@ import _job
 import torch
 import transformers
 from torch.nn.functional import cross_entropy, normalize
+from torch.nn.parallel import DistributedDataParallel
 
 from truestep import Cat, Step
 
@@ -68,10 +69,11 @@ def train(args, device):
             raise ValueError(f"The text makes {len(pairs)} pairs. Give --data more of it, or lower --batch.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         model = transformers.AutoModel.from_pretrained(args.model).to(device).eval()
-    step = Step(model, torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True), clip=1.0)
+    wrapped = DistributedDataParallel(model) if _job.ranks() > 1 else model
+    step = Step(wrapped, torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True), clip=1.0)
 
     def embed(tokens):
-        hidden = model(**tokens).last_hidden_state
+        hidden = wrapped(**tokens).last_hidden_state
         return normalize((hidden * tokens["attention_mask"][..., None]).sum(1))
 
     def encode(microbatch):

@@ -191,6 +191,8 @@ def one_random_state():
         step(lambda rows: views(setup.model, rows), make_batch(4), objective=lambda w: w["first"].sum() * (1 + rank))
     with pytest.raises((ValueError, StepError), match="different shapes in one batch"):
         step(lambda rows: {"x": Cat(setup.model(rows["tokens"]))}, make_batch(4, length=2 + rank), objective=len)
+    with pytest.raises(ValueError, match="If each has its own rows, wrap the model in DDP"):
+        take(Step(net := Encoder(), sgd(net.parameters())), "negatives", net, net, make_batch(4, rank))
     torch.testing.assert_close(setup.weights(), before, rtol=0, atol=0)
     return drawn
 

@@ -47,6 +47,14 @@ _NOT_REPLAYED = (
     "been, so the objective's gradient does not belong to them. Draw its noise from torch's global generator, or "
     "before the step, and keep its state in the model."
 )
+_DIFFERS = (
+    "The objective has different values on different ranks. It must depend on nothing that is a rank's own: return "
+    "such values from the first function."
+)
+_NOT_JOINED = (
+    "Only the rows of data ranks are joined, and other ranks must be given the same batch. If each has its own rows, "
+    "wrap the model in DDP or FSDP, or pass layout=Layout(model, data=group)."
+)
 
 
 class NotReplayed(ValueError):
@@ -283,10 +291,8 @@ class TwoPasses(Run):
         """Raises on every rank if the attempt's gradient is not the objective's, and no other way is left."""
         cut, flags = self.cut, totals.flags
         if abs(flags.objective_drift) > self._layout._copies.rounding * flags.objective_size:
-            raise ValueError(
-                "The objective has different values on different ranks, though each was given the whole batch. It must "
-                "depend on nothing that is a rank's own: return such values from the first function."
-            )
+            are_all_data_ranks = len(self._layout._global.data) == self._control.size
+            raise ValueError(_DIFFERS if are_all_data_ranks else f"{_DIFFERS} {_NOT_JOINED}")
         if flags.replay_off and not self._keeps_graph:
             self.plan.observed.need_graphs.add(self._code)
         elif flags.replay_far_off and cut.is_ours:

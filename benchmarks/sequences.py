@@ -17,10 +17,13 @@ from pathlib import Path
 
 import torch
 import transformers
+from _timing import hardware, ms, race
 from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from truestep import Sequences, Step
+from truestep._batch.sequence_cutter import SequenceCutter, costs_of
+from truestep._batch.token_rows import TokenRows
 from truestep.integrations.transformers import causal_lm_loss
 
 LENGTHS = json.loads((Path(__file__).parent / "data" / "lengths.json").read_text())
@@ -173,6 +176,18 @@ def show(name, results, best):
         )
 
 
+def planning(lengths):
+    """The seconds from the lengths of these rows to their microbatches, under a budget of 2,048 tokens."""
+    table = TokenRows(padded([torch.ones(length, dtype=torch.int8) for length in lengths]), Sequences())
+    costs = costs_of(on_cpu=True, gathers_weights=False, skips_other_sequences=False)
+
+    def plan():
+        cutter = SequenceCutter(table, Sequences(), costs, sorts=True, parts=True)
+        cutter.refine(cutter.needs(2048))
+
+    return race({"plan": plan}, rounds=5)["plan"]
+
+
 def plot(by_data, path):
     import matplotlib.pyplot as plt
 
@@ -182,7 +197,7 @@ def plot(by_data, path):
     for axis, (name, results) in zip(axes[0], by_data.items(), strict=True):
         gains = {label: result.speed / results[STOCK].speed for label, result in results.items()}
         colours = ["#1f6feb" if OURS in label else "#e1e4e8" if label == IDEAL else "#9aa0a6" for label in gains]
-        labels = [f"{label} (other steps)" if label == "group_by_length" else label for label in gains]
+        labels = [f"{label} (changes the steps)" if label == "group_by_length" else label for label in gains]
         axis.bar_label(axis.barh(labels, gains.values(), color=colours), fmt="%.2f×", padding=3)
         axis.set(title=name, xlim=(0, 1.2 * max(gains.values())), xticks=[])
         axis.spines[["top", "right", "bottom"]].set_visible(False)
@@ -202,10 +217,12 @@ def main():
     parser.add_argument("--plot", type=Path, help="needs Matplotlib")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    print(hardware(torch.device(args.device), "cpu" if args.device == "cpu" else "wall"))
     by_data = {}
     for name in args.data:
         by_data[name], best = measure(LENGTHS[name], args)
         show(name, by_data[name], best)
+        print(f"\nPlanning 1,024 rows takes {ms(planning(LENGTHS[name][:1024]))} ms.")
     if args.plot:
         plot(by_data, args.plot)
 

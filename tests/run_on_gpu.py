@@ -46,6 +46,11 @@ BENCHMARKS = {
         "--model {folder}/gpt2 --rounds 10",
         "--model {folder}/gpt2 --rounds 2 --length 8",
     ),
+    "sequences": (
+        ["accelerate"],
+        "--data gsm8k code_alpaca --width 1024 --layers 8 --sizes 4 16 32",
+        "--data code_alpaca --steps 1 --width 64 --layers 1 --sizes 1",
+    ),
     "reducer": ([], "--rounds 20 --apply 2000", "--only '24 layers of 1024, bf16 wire' --rounds 2 --apply 100"),
 }
 PACKAGES = ("torch", "triton", "numba", "deepspeed", "transformers", "accelerate", "lightning", "peft")

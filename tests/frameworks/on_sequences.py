@@ -121,6 +121,8 @@ def case_a_failed_trial_is_one_line():
 
 
 def case_a_shape_that_fails_after_the_trials():
+    lengths = [100, 95, 3, 4, 5, 6, 7, 100, 5, 6, 7, 8, 90, 4, 3, 100]
+
     def picky(_, inputs):
         if inputs[0].shape[:2] == (5, 8) and dist.get_rank() == 1:
             raise RuntimeError("No kernel for this shape")
@@ -131,12 +133,11 @@ def case_a_shape_that_fails_after_the_trials():
         return model
 
     with warnings_logged() as lines:
-        shapes, stock = train([100, 95, 3, 4, 5, 6, 7, 100, 5, 6, 7, 8, 90, 4, 3, 100], model=make())
+        shapes, stock = train(lengths, model=make())
     assert shapes[-2:] == stock
     assert ["No kernel" in line.args[1] for line in lines] == [True] * (dist.get_rank() == 0)
     with pytest.raises(RuntimeError, match="No kernel"):
-        asked = {"step_options": {"split": Sequences()}}
-        train([100, 95, 3, 4, 5, 6, 7, 100, 5, 6, 7, 8, 90, 4, 3, 100], model=make(), extra=asked)
+        train(lengths, model=make(), extra={"step_options": {"split": Sequences()}})
 
 
 def case_a_row_without_labels_under_a_mean_by_hand():

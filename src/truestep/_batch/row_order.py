@@ -62,6 +62,13 @@ def in_order(
     )
 
 
+def masked(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """A result with a value for each token, or for each but one, with zeros on the padding."""
+    real = mask.to(value.device) != 0
+    real = real if value.shape[:2] == real.shape else real[:, 1:] & real[:, :-1]
+    return value.where(real[(..., *[None] * (value.ndim - 2))], 0) if value.shape[:2] == real.shape else value
+
+
 def _gap(value: Any, piece: Piece) -> int | None:
     """By how much it is narrower than the microbatch. Shifted logits and labels are by one."""
     has_tokens = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) * piece.width == piece.tokens

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
+
 from truestep._batch import forms
 from truestep._batch.cutter import Cutter, ceil_div, largest_of
 from truestep._batch.sequences import Sequences
@@ -156,6 +158,10 @@ class Cut:
         It is local, and gradients pass through. `microbatches` are a trial's, and by default those of `pieces`.
         """
         return values
+
+    def without_padding(self, name: str, value: torch.Tensor, microbatch: Any) -> torch.Tensor:
+        """A microbatch's `Cat`, with zeros where `in_order` will have them."""
+        return value
 
     def put_in_order(self, joined: dict[str, list[Any]], microbatches: list[Any] | None = None) -> None:
         joined.update({name: self.in_order(name, values, microbatches) for name, values in joined.items()})

@@ -108,7 +108,14 @@ class StandIn(NamedTuple):
     metrics: dict[str, object]
 
 
-def stand_in(objective: Objective, data: Ranks, loss_scale: float, *, training: bool) -> Callable[[Any], object]:
+def stand_in(
+    objective: Objective,
+    data: Ranks,
+    loss_scale: float,
+    without_padding: Callable[[str, torch.Tensor, Any], torch.Tensor],
+    *,
+    training: bool,
+) -> Callable[[Any], object]:
     """For trials and probes, which run a few rows. The objective itself may need them all."""
 
     @functools.wraps(objective.values, updated=())
@@ -119,7 +126,8 @@ def stand_in(objective: Objective, data: Ranks, loss_scale: float, *, training: 
                 compared[name] = Cat(value)
                 if isinstance(value, torch.Tensor) and value.is_floating_point():
                     # A row gets the same wherever it lies, and zeros that pad it add nothing.
-                    terms.append((torch.nn.functional.softplus(_wide(value)) - math.log(2)).sum())
+                    real = _wide(without_padding(name, value, microbatch))
+                    terms.append((torch.nn.functional.softplus(real) - math.log(2)).sum())
             else:
                 weights = torch.arange(value.numel(), device=value.device).cos() + 1.5
                 terms.append((_wide(value).flatten() * weights).sum())

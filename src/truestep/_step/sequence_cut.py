@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
+
 from truestep._batch import forms, row_order
 from truestep._batch.sequence_cutter import Change, Costs, SequenceCutter, costs_of
 from truestep._batch.sequences import Refused, Sequences, Traits, traits_of
@@ -148,6 +150,10 @@ class SequenceCut(Cut):
         if not pieces or not (cutter.sorts or not self._table.is_padded):
             return values
         return row_order.in_order(name, values, pieces, self._table.rows, seen, fills=microbatches is None)
+
+    def without_padding(self, name: str, value: torch.Tensor, microbatch: Any) -> torch.Tensor:
+        mask, seen = microbatch.get(self.sequences.mask), self.verdict.results.get(name)
+        return row_order.masked(value, mask) if mask is not None and seen and seen.is_per_token else value
 
     def locate(self, failure: Failure, place: Place) -> None:
         """A long row that fails alone says nothing about the budget, and neither does a small one that fails late."""

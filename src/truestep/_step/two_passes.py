@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,7 +74,12 @@ class TwoPasses(Run):
         propose: Callable[[], Mapping[str, int]] | None,
         context: Context | None,
     ) -> None:
-        for_trials = stand_in(objective, plan.layout._global.data, state.scale, training=propose is not None)
+        run, data = weakref.ref(self), plan.layout._global.data  # A cycle would keep the batch alive.
+
+        def without_padding(name: str, value: torch.Tensor, microbatch: Any) -> torch.Tensor:
+            return value if (own := run()) is None else own.cut.without_padding(name, value, microbatch)
+
+        for_trials = stand_in(objective, data, state.scale, without_padding, training=propose is not None)
         super().__init__(for_trials, batch, plan, state, propose, context)
         self._objective, self._code = objective, code_of(objective.values)
         self._ranks = self._layout._groups.get(self._layout._global.data) if objective.across_ranks else None

@@ -2,8 +2,9 @@
 
 A figure is the relative L2 error of the change in all weights. A rank's batch has 4 rows, and a window 2 batches.
 The stock loops take the model's own mean loss. Trainer has auto_find_batch_size on, and so answers a lack of memory
-with a step on fewer rows. Lightning and DeepSpeed are left out if they are not installed. A second table has Whisper
-and T5 under Seq2SeqTrainer, with rows of one length.
+with a step on fewer rows. Lightning, DeepSpeed and TRL are left out if they are not installed. Under TRL each row
+becomes a preference pair, and the loss is DPO's plus an SFT term. A second table has Whisper and T5 under
+Seq2SeqTrainer, with rows of one length.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from _timing import print_table, stay_on_loopback
+from frameworks_dpo import gradient as dpo_gradient
 from frameworks_loops import LOOPS, RANKS, ROWS, SEQ2SEQ_LOOPS, WINDOW, collate
 from torch.nn.functional import cross_entropy
 
@@ -43,6 +45,7 @@ def main():
     only = parser.parse_args().only
     names = [name for name, (of, _) in LOOPS.items() if only in (None, of) and importlib.util.find_spec(of)]
     stay_on_loopback()
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(on_rank, (folder, names), RANKS)
         table, seq2seq = json.loads(Path(folder, "table.json").read_text())
@@ -66,7 +69,7 @@ def measure(folder, names):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     torch.set_num_threads(1)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        table = [[name, *(outcome(LOOPS[name][1], folder, *case) for case in CASES.values())] for name in names]
+        table = [[name, *(outcome(*LOOPS[name], folder, *case) for case in CASES.values())] for name in names]
         loops = SEQ2SEQ_LOOPS if any(LOOPS[name][0] == "transformers" for name in names) else {}
         cases = SEQ2SEQ_CASES.values()
         return table, [
@@ -74,11 +77,15 @@ def measure(folder, names):
         ]
 
 
-def outcome(loop, folder, kind, lengths, fault):
+def outcome(package, loop, folder, kind, lengths, fault):
     model = make_model(kind)
     rows = [torch.randint(1, 32, (length,)) for length in lengths]
-    start, wanted = flat(model.parameters()), -gradient(model, rows)
-    model.lm_head.register_forward_hook(lambda module, inputs, output: strike(fault, output))
+    is_dpo = package == "trl"
+    start, wanted = flat(model.parameters()), -flat(dpo_gradient(model, rows) if is_dpo else gradient(model, rows))
+    layer = model.get_input_embeddings() if is_dpo else model.lm_head  # TRL multiplies by the head's weight itself.
+    layer.register_forward_hook(
+        lambda module, inputs, output: strike(fault, output)
+    )
     gc.freeze()  # The frameworks collect garbage, which is slow with all that they import.
     try:
         loop(model, torch.optim.SGD(model.parameters(), lr=1.0), rows, folder)
@@ -110,11 +117,11 @@ def error(change, wanted):
     return f"{(change - wanted).norm() / wanted.norm():.2g}"
 
 
-def strike(fault, logits):
-    if fault == "memory" and len(logits) > 2:
+def strike(fault, output):
+    if fault == "memory" and len(output) > 2:
         raise torch.OutOfMemoryError("CUDA out of memory.")
-    if fault == "nan" and dist.get_rank() == 1:
-        logits.register_hook(lambda grad: grad * torch.nan)
+    if fault == "nan" and dist.get_rank() == 1 and output.requires_grad:
+        output.register_hook(lambda grad: grad * torch.nan)
 
 
 def make_model(kind):
@@ -141,7 +148,7 @@ def gradient(model, rows):
     model, batch = copy.deepcopy(model).double(), collate(rows)
     logits = model(batch["input_ids"]).logits
     cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()).backward()
-    return flat(param.grad for param in model.parameters())
+    return [param.grad for param in model.parameters()]
 
 
 def flat(tensors):

@@ -1,7 +1,9 @@
 """The training loops that frameworks.py compares. Each runs one window of `rows`, without clipping."""
 
 import functools
+import importlib
 
+import frameworks_dpo
 import torch
 import torch.distributed as dist
 import transformers
@@ -13,6 +15,18 @@ from truestep import Step
 from truestep.integrations.transformers import Trainer, TrainerMixin, causal_lm_loss
 
 RANKS, ROWS, WINDOW = 2, 4, 2
+ARGUMENTS = {
+    "per_device_train_batch_size": ROWS,
+    "auto_find_batch_size": True,
+    "max_steps": 1,
+    "max_grad_norm": 0.0,
+    "lr_scheduler_type": "constant",
+    "train_sampling_strategy": "sequential",
+    "save_strategy": "no",
+    "remove_unused_columns": False,
+    "disable_tqdm": True,
+    "use_cpu": True,
+}
 
 
 def collate(rows):
@@ -37,21 +51,14 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
 
 def trainer(kind, model, optimizer, rows, folder, window=WINDOW, collate=collate):
     forget_accelerator()
-    arguments = transformers.Seq2SeqTrainingArguments(
-        folder,
-        per_device_train_batch_size=ROWS,
-        gradient_accumulation_steps=window,
-        auto_find_batch_size=True,
-        max_steps=1,
-        max_grad_norm=0.0,
-        lr_scheduler_type="constant",
-        train_sampling_strategy="sequential",
-        save_strategy="no",
-        remove_unused_columns=False,
-        disable_tqdm=True,
-        use_cpu=True,
-    )
+    arguments = transformers.Seq2SeqTrainingArguments(folder, gradient_accumulation_steps=window, **ARGUMENTS)
     kind(model, arguments, data_collator=collate, train_dataset=rows, optimizers=(optimizer, None)).train()
+
+
+def dpo(package, model, optimizer, rows, folder):
+    forget_accelerator()
+    arguments = {"output_dir": folder, "gradient_accumulation_steps": WINDOW, **ARGUMENTS}
+    frameworks_dpo.train(importlib.import_module(package).DPOTrainer, model, optimizer, rows, arguments)
 
 
 def accelerate_stock(model, optimizer, rows, folder):
@@ -131,6 +138,8 @@ def deepspeed_step(stage, model, optimizer, rows, folder):
 LOOPS = {
     "Transformers' Trainer": ("transformers", functools.partial(trainer, transformers.Trainer)),
     "truestep's Trainer": ("transformers", functools.partial(trainer, Trainer)),
+    "TRL's DPOTrainer": ("trl", functools.partial(dpo, "trl")),
+    "truestep's DPOTrainer": ("trl", functools.partial(dpo, "truestep.integrations.trl")),
     "Accelerate": ("accelerate", accelerate_stock),
     "Accelerate with Step": ("accelerate", accelerate_step),
     "Lightning": ("lightning", functools.partial(lightning_fit, "stock")),

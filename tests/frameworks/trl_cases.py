@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 import trl
 from framework_setup import accelerate_as_on_gpus, assert_equal, make_model, shaken, shifted, weights_of
 from layouts import pictures
@@ -118,6 +119,7 @@ def case_dpo_under_zero_3():
         trainer = make_trainer(DPOTrainer, model, make_pairs(22), reference, **WITH_SFT, **options)
         fails_above(model, 4)
         trainer.train()
+        transformers.integrations.unset_hf_deepspeed_config()
         stock.assert_followed_by(trainer, windows, weights=on_zero.weights_of)
         assert_was_cut(trainer)
 
@@ -128,9 +130,9 @@ def case_dpo_with_images():
     def collate(rows):
         batch = pictures.qwen_batch([pictures.QWEN_ROWS[0][: row["prompt_ids"][0] % 3] for row in rows])
         words = batch.pop("labels") != -100
-        batch = {name: torch.cat([field, field]) for name, field in reversed(batch.items())}
-        mask = torch.cat([words, words & (words.cumsum(1) > 1)])
-        return batch | {"completion_mask": mask.long()}
+        batch = {name: torch.cat([field, field]) for name, field in reversed(batch.data.items())}
+        batch["input_ids"][len(words) :][words] = 5
+        return batch | {"completion_mask": words.repeat(2, 1).long()}
 
     def model():
         made = pictures.qwen()
@@ -198,7 +200,7 @@ def assert_evaluates_as(stock, trainer, above):
     wanted, trainer = evaluated(stock), trainer()
     fault = Fault(trainer.model.get_input_embeddings(), "forward", lambda rows: rows > above and dist.get_rank() == 1)
     assert evaluated(trainer) == pytest.approx(wanted, rel=1e-5)
-    assert fault.fired
+    assert bool(fault.fired) == (dist.get_rank() == 1)
     assert trainer.state.log_history[-1]["eval_entropy"] == pytest.approx(stock.state.log_history[-1]["eval_entropy"])
 
 
@@ -380,7 +382,8 @@ def case_sft_logs_what_a_retry_does_not_change():
 def case_sft_sorts_and_trims():
     rows = [{"text": text(at, 200 if at % 4 == 0 else 2 + at % 5)} for at in range(WINDOW)]
     trainer, shapes = train_sft(rows=rows)
-    assert shapes[-2:] == [(2, 201), (6, 8)]
+    assert {(2, 201), (6, 8)} <= set(shapes), shapes
+    assert (4, 201) not in shapes
     assert logs_of(trainer)[0]["num_tokens"] == windows_of(trainer)[0]["attention_mask"].sum()
 
 

@@ -32,6 +32,8 @@ def try_cut(fn: Callable[..., object], run: Run, guard: Guard) -> None:
         in_full, is_first = run.maximum(TOPIC, cut.is_doubted, not cut.verdict.is_trusted and bool(cut.cutter.rows))
         turn = None if in_full and cut.is_ours else cut.verdict.cuts.bit_length()
         finding = _best_reading(trial, run, turn, thorough=bool(is_first))
+        if finding.outcome == Outcome.UNTRIED and run.plan.goes_by_row:
+            finding = Finding(Outcome.SAME)
         cut.was_tried, cut.is_doubted = True, False
         cut.verdict.is_read |= finding.outcome not in (Outcome.RAISES, Outcome.REPEATS_COUNT)
         cut.verdict.saw_one_row |= cut.has_one_row

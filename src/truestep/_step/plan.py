@@ -79,6 +79,8 @@ class StepPlan:
         self.losses: list[nn.Module] = []
         # Whether the passes under way are a trial's, in which compiled code runs eagerly.
         self.in_trial = False
+        # Whether an adapter knows that the function goes by row. That decides where too few rows fit for a trial.
+        self.goes_by_row = False
         # While the user's function runs: it may hand its result to this, to go on after the backward.
         self.finish_microbatch: Callable[[object], None] | None = None
         # That of the microbatch under way, and whether the last must run even if it is padding.

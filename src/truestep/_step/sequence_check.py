@@ -146,6 +146,8 @@ def try_changes(fn: Callable[..., object], run: Run, cut: SequenceCut, guard: Gu
     cut.was_tried_in_full |= bool(in_full)
     for change in (change for change in Change if due[change]):
         finding = _of_change(trial, cut, change, None if in_full else 0, thorough=bool(thorough))
+        if finding.outcome == Outcome.UNTRIED and change == Change.GROUPS and run.plan.goes_by_row:
+            finding = Finding(Outcome.SAME)
         if finding.outcome == Outcome.SAME and change in changes and cut.cutter.tried:
             verdict.changes[change] = cut.cutter.width, changes[change]
         elif (

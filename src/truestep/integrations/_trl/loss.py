@@ -35,13 +35,16 @@ class TrlLoss(WindowLoss):
         # TRL's own only wrap stock's, and an offloader must see the backward.
         offloads = getattr(self._trainer.args, "activation_offloading", False)
         is_stock = not offloads and not _is_overridden(self._trainer, "training_step", training_step.func)
+        is_trls = is_stock and self._has_trls_loss()
+        has_batch_norm = any(isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) for layer in step._plan.layers())
+        step._plan.goes_by_row = is_trls and not has_batch_norm and self._trainer.compute_loss_func is None
         self.stepping.start_training()
         pieces, report = task.start_window(batches, step, model), None
         if task.goes_by_example:
             self.weighing = (_Uncut if task.couplings() else _Known)(candidates=["rows"])
         self._entries: list[logs.Entry] = []
         try:
-            if task.couplings() and is_stock and self._has_trls_loss():
+            if task.couplings() and is_trls:
                 report = self._coupled.take_step(step, model, pieces, self.weighing, is_stock=True)
                 self._entries = self._coupled.entries() if report else []
             report = report or super().take_step(functools.partial(self._microbatch, training_step), is_stock, pieces)

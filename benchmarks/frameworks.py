@@ -83,9 +83,7 @@ def outcome(package, loop, folder, kind, lengths, fault):
     is_dpo = package == "trl"
     start, wanted = flat(model.parameters()), -flat(dpo_gradient(model, rows) if is_dpo else gradient(model, rows))
     layer = model.get_input_embeddings() if is_dpo else model.lm_head  # TRL multiplies by the head's weight itself.
-    layer.register_forward_hook(
-        lambda module, inputs, output: strike(fault, output)
-    )
+    layer.register_forward_hook(lambda module, inputs, output: strike(fault, output))
     gc.freeze()  # The frameworks collect garbage, which is slow with all that they import.
     try:
         loop(model, torch.optim.SGD(model.parameters(), lr=1.0), rows, folder)

@@ -48,7 +48,5 @@ def train(kind, model, optimizer, rows, arguments):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", eos_token=f"<{END}>")
     texts = [{name: "".join(f" <{at}>" for at in part) for name, part in pair_of(row).items()} for row in rows]
     config = trl.DPOConfig(loss_type=["sigmoid", "sft"], beta=BETA, bf16=False, pad_to_multiple_of=None, **arguments)
-    data, optimizers = datasets.Dataset.from_list(texts), (optimizer, None)
-    kind(
-        model, reference_of(model), config, train_dataset=data, processing_class=tokenizer, optimizers=optimizers
-    ).train()
+    given = {"train_dataset": datasets.Dataset.from_list(texts), "optimizers": (optimizer, None)}
+    kind(model, reference_of(model), config, processing_class=tokenizer, **given).train()

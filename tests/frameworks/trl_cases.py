@@ -13,7 +13,7 @@ import trl
 from framework_setup import accelerate_as_on_gpus, assert_equal, make_model, shaken, shifted, weights_of
 from layouts import pictures
 from on_trainer import FSDP
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from trl_setup import (
     WINDOW,
     Stock,
@@ -186,7 +186,7 @@ def case_dpo_that_cannot_be_cut_names_the_settings():
         trainer.train()
     trainer = dpo_trainers(DPOTrainer)[1]()
     fails_above(trainer.model, 1)
-    with pytest.raises(torch.OutOfMemoryError, match="lower max_length"):
+    with pytest.raises(torch.OutOfMemoryError, match="Lower max_length.*even at"):
         trainer.train()
     with pytest.raises(ValueError, match="Remove split"):
         dpo_trainers(DPOTrainer, extra={"step_options": {"split": Sequences()}})[1]()
@@ -314,6 +314,43 @@ def case_grpo_in_a_subclass_with_a_copy_of_the_loss():
     train_grpo(above=2, kind=Mine, loss_type="bnpo", windows=1)
 
 
+def case_grpo_with_images_tools_and_a_samplers_log_probs():
+    def generated(rank):
+        grids = [pictures.QWEN_ROWS[0][: (at + rank) % 3] for at in range(8)]
+        prompts = pictures.qwen_batch(grids)
+        mask = (torch.arange(5) <= torch.randint(5, (8, 1))).long()
+        return {
+            "prompt_ids": prompts["input_ids"].flip(1),
+            "prompt_mask": prompts["attention_mask"].flip(1),
+            "completion_ids": torch.randint(3, 24, (8, 5)) * mask,
+            "completion_mask": mask,
+            "tool_mask": (torch.rand(8, 5) < 0.8).long(),
+            "advantages": torch.randn(8),
+            "sampling_per_token_logps": -3 - torch.rand(8, 5),
+            "mm_token_type_ids": pad(prompts["mm_token_type_ids"].flip(1), (0, 5)),
+            "pixel_values": prompts["pixel_values"],
+            "image_grid_thw": torch.tensor([grid for row in grids for grid in reversed(row)]),
+            "num_images": list(map(len, grids)),
+            "num_items_in_batch": torch.tensor(1),
+        }
+
+    def of_both_ranks(compute, batches):
+        tokens = [(batch["completion_mask"] * batch["tool_mask"]).sum() for batch in batches]
+        return sum(compute(batch) * count for batch, count in zip(batches, tokens, strict=True)) / sum(tokens)
+
+    def made(kind):
+        options = {"loss_type": "bnpo", "vllm_importance_sampling_mode": "token_truncate", "max_steps": 1}
+        trainer = make_trainer(kind, pictures.qwen(), PROMPTS, {"reward_funcs": reward}, num_generations=4, **options)
+        trainer.use_vllm, trainer._generate_and_score_completions = True, lambda _: generated(dist.get_rank())
+        return trainer
+
+    stock, trainer = Stock(made(trl.GRPOTrainer), of_both_ranks), made(GRPOTrainer)
+    fails_above(trainer.model, 1)
+    trainer.train()
+    stock.assert_followed_by(trainer, [[generated(0), generated(1)]], 1e-4, logs=[])
+    assert_was_cut(trainer)
+
+
 def case_grpo_under_fsdp2():
     train_grpo(above=2, windows=1, activation_checkpointing=False, **FSDP)
 
@@ -354,11 +391,9 @@ def make_completions(count):
     return [{"prompt": text(at, 1 + at % 3), "completion": text(50 + at, 1 + at * 5 % 9)} for at in range(count)]
 
 
-def train_sft(above=None, extra=None, rows=None, loss=None, **options):
-    model, rows = make_model("llama"), rows or make_completions(22)
-    stock = make_trainer(trl.SFTTrainer, copy.deepcopy(model), rows, **options)
-    windows, stock = windows_of(stock), Stock(stock, loss)
-    trainer, shapes = make_trainer(SFTTrainer, model, rows, extra, **options), []
+def shapes_run(model, above):
+    """Rank 1 runs out of memory above so many tokens."""
+    shapes = []
 
     def note(_, inputs, output):
         shapes.append(inputs[0].shape)
@@ -366,6 +401,14 @@ def train_sft(above=None, extra=None, rows=None, loss=None, **options):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     model.get_input_embeddings().register_forward_hook(note)
+    return shapes
+
+
+def train_sft(above=None, extra=None, rows=None, loss=None, **options):
+    model, rows = make_model("llama"), rows or make_completions(22)
+    stock = make_trainer(trl.SFTTrainer, copy.deepcopy(model), rows, **options)
+    windows, stock = windows_of(stock), Stock(stock, loss)
+    trainer, shapes = make_trainer(SFTTrainer, model, rows, extra, **options), shapes_run(model, above)
     trainer.train()
     stock.assert_followed_by(trainer, windows, logs=["entropy", "mean_token_accuracy"] if loss is None else [])
     if above:
@@ -421,11 +464,12 @@ def case_sft_with_experts_is_cut_and_keeps_each_batchs_balance():
         stock.trainer.current_gradient_accumulation_steps = len(batches)
         return sum(stock.trainer.compute_loss(model, dict(batch), num_items_in_batch=items) for batch in batches), 1
 
-    stock = make_trainer(trl.SFTTrainer, make_experts(), make_completions(22))
-    windows, stock = batches_of(stock), Stock(stock)
-    stock.oracle._loss = as_stock_accumulates
-    trainer = make_trainer(SFTTrainer, make_experts(), make_completions(22))
-    fails_above(trainer.model, 2)
-    trainer.train()
-    stock.assert_followed_by(trainer, windows, logs=["aux_loss"])
-    assert_was_cut(trainer)
+    for options in {}, {"padding_free": True, "max_length": None, "loss_type": "dft"}:
+        stock = make_trainer(trl.SFTTrainer, make_experts(), make_completions(22), **options)
+        windows, stock = batches_of(stock), Stock(stock)
+        stock.oracle._loss = as_stock_accumulates
+        trainer = make_trainer(SFTTrainer, make_experts(), make_completions(22), **options)
+        shapes_run(trainer.model, above=26)
+        trainer.train()
+        stock.assert_followed_by(trainer, windows, logs=["aux_loss"])
+        assert_was_cut(trainer)

@@ -32,9 +32,9 @@ class _TrlMixin(TrainerMixin):
     _truestep_kind: type[Task]
     _truestep_names: Owner
 
-    def __init__(self, *args: Any, step_options: Any = None, router_balance: str = "batch", **kwargs: Any) -> None:
+    def __init__(self, *args: Any, step_options: Any = None, **kwargs: Any) -> None:
         trl_names.TRL.check_version()
-        if router_balance != "batch":
+        if kwargs.get("router_balance", "batch") != "batch":
             raise ValueError(f"{type(self).__name__} balances routers over each batch. Remove router_balance.")
         if self._truestep_kind.goes_by_example:
             if (step_options or {}).get("split") is not None:

@@ -11,12 +11,14 @@ import torch
 from torch import nn
 from transformers.models.mixtral import modeling_mixtral
 
+from truestep._batch.sequences import Sequences
 from truestep._compat import patch, wrap
 from truestep._reducers import Cat, Mean
 from truestep._report import Report
 from truestep._step.step import Step
 from truestep.integrations import _routers
 from truestep.integrations._trainer import window as windows
+from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.objectives import Objectives
 from truestep.integrations._trl import logs
 from truestep.integrations._trl.task import Task
@@ -43,6 +45,10 @@ class Coupled(Objectives):
         self._pieces, self._entries = batches, {}
         return windows.of(batches, step._plan.media)
 
+    def sequences(self, batches: list[Any], loss: WindowLoss) -> Sequences | None:
+        """Sorting would cost a second pass, so this only cuts batches that come packed."""
+        return loss.regrouping.choose(batches, loss.weighing, loss.stepping.current()._plan, is_stock=False)
+
     def take_step(self, *args: Any, **kwargs: Any) -> Report | None:
         with self._task.prepared_once():
             return super().take_step(*args, **kwargs)
@@ -59,12 +65,11 @@ class Coupled(Objectives):
             with task.given(reference, given) as complete:
                 outputs = task.model_outputs(model, complete)
         fields = {name: field for name in _PER_TOKEN if (field := getattr(outputs, name)) is not None}
-        values |= {name: Cat(field.unflatten(0, (task.blocks, -1)).transpose(0, 1)) for name, field in fields.items()}
-        return values | {name: Cat(field) for name, field in reference.items()}
+        return values | task.to_join(fields) | {name: Cat(field) for name, field in reference.items()}
 
     def loss(self, whole: dict[str, Any], position: int = 0) -> Mean:
         task, self._entries[position] = self._task, []
-        fields = {name: whole.pop(name).transpose(0, 1).flatten(0, 1) for name in _PER_TOKEN if name in whole}
+        fields = {name: task.joined(whole.pop(name)) for name in _PER_TOKEN if name in whole}
         has_routers, none = "chosen" in whole, fields["log_probs"].new_zeros(())
         balance = _routers.balance_from(whole.pop("chosen"), whole.pop("probability")) if has_routers else none
         outputs = types.SimpleNamespace(**fields, aux_loss=balance.to(none.device))

@@ -11,7 +11,6 @@ import torch
 from truestep._report import Report
 from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.weighing import Weighing
-from truestep.integrations._trainer.window import Window
 from truestep.integrations._trl import logs
 from truestep.integrations._trl.coupled import Coupled
 from truestep.integrations._trl.task import Task
@@ -45,11 +44,11 @@ class TrlLoss(WindowLoss):
         self._entries: list[logs.Entry] = []
         try:
             if task.couplings() and is_trls:
-                report = self._coupled.take_step(step, model, pieces, self.weighing, is_stock=True)
+                report = self._coupled.take_step(self, model, pieces, is_stock=True)
                 self._entries = self._coupled.entries() if report else []
             report = report or super().take_step(functools.partial(self._microbatch, training_step), is_stock, pieces)
-        except torch.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(f"{error} A lower {task.length_setting} shortens the examples.") from error
+        except torch.OutOfMemoryError as error:  # Its cause is the Step's own.
+            raise torch.OutOfMemoryError(f"{self._what_to_lower()} {error.__cause__}") from error.__cause__
         task.end_window(logs.record(self._trainer, "train", self._entries, self.stepping.current().layout._control))
         return report
 
@@ -65,10 +64,13 @@ class TrlLoss(WindowLoss):
         with self._task.running(piece, self._entries if is_kept and plan.turn.real else []) as inputs:
             return training_step(inputs, num_items_in_batch)
 
-    def _why_nothing_fits(self, window: Window) -> str:
-        couplings = self._task.couplings() if self.weighing.forbids_cuts else []
-        reasons = (f" With {each}, the loss needs all examples of a batch at once." for each in couplings)
-        return super()._why_nothing_fits(window) + "".join(reasons)
+    def _what_to_lower(self) -> str:
+        """`auto_find_batch_size` goes by the first words."""
+        start, length = "Trainer has run out of memory.", self._task.length_setting
+        if not self.weighing.forbids_cuts:
+            return f"{start} Lower {length}, or per_device_train_batch_size if the batch could not be cut."
+        setting = "".join(f" with {each}" for each in self._task.couplings()[:1])
+        return f"{start} Lower per_device_train_batch_size or {length}: this loss{setting} needs each batch whole."
 
 
 def _is_overridden(trainer: Any, name: str, on_instance: object) -> bool:

@@ -11,7 +11,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from truestep._batch.token_rows import OF_A_PACK
 from truestep._compat import patch
-from truestep._reducers import Mean
+from truestep._reducers import Cat, Mean, Sum
 from truestep._step.step import Step
 from truestep.integrations import _counting
 from truestep.integrations._trl.logs import TOKENS
@@ -51,10 +51,21 @@ class Sft(Task):
             self._labels, self._batches = summed(step, sum(self.counts(each)[""] for each in batches), len(batches))
         return super().start_window(batches, step, model)
 
+    def to_join(self, fields: Mapping[str, torch.Tensor]) -> dict[str, Cat | Sum]:
+        """The loss only adds them up, so a piece may be any part of a packed row."""
+        log_probs = fields["log_probs"]
+        terms = log_probs * log_probs.exp().detach() if self.trainer.args.loss_type == "dft" else log_probs
+        return {name: Sum(field.sum()) for name, field in {**fields, "log_probs": terms}.items()}
+
+    def joined(self, field: torch.Tensor) -> torch.Tensor:
+        return field
+
     def loss_of_batch(self, model: Callable[..., object], inputs: Any) -> Mean:
         """Every label of the window weighs the same, and so does every batch's balance."""
-        with patch(self.trainer, current_gradient_accumulation_steps=self._batches):
-            loss = self.trainer.compute_loss(model, inputs, num_items_in_batch=int(self._labels))
+        trainer = self.trainer
+        adding_up = patch(trainer, current_gradient_accumulation_steps=self._batches, label_smoother=None)
+        with adding_up, patch(trainer.args, loss_type="nll"):
+            loss = trainer.compute_loss(model, inputs, num_items_in_batch=int(self._labels))
         return Mean(_counting.widened(loss) * self._labels, self.counts(inputs)[""])
 
 

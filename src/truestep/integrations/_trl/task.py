@@ -12,7 +12,7 @@ from torch import nn
 
 from truestep._comm import c10d
 from truestep._compat import patch
-from truestep._reducers import Cat, Mean
+from truestep._reducers import Cat, Mean, Sum
 from truestep._step.step import Step
 from truestep.integrations import _counting
 from truestep.integrations._trainer import window as windows
@@ -95,6 +95,14 @@ class Task(abc.ABC):
     def given(self, reference: Mapping[str, torch.Tensor], inputs: Any) -> contextlib.AbstractContextManager[Any]:
         """Yields the inputs with which the loss uses that instead."""
         return contextlib.nullcontext(inputs)
+
+    def to_join(self, fields: Mapping[str, torch.Tensor]) -> dict[str, Cat | Sum]:
+        """What the loss of a whole batch needs of a piece's outputs, which have a value for each token."""
+        return {name: Cat(field.unflatten(0, (self.blocks, -1)).transpose(0, 1)) for name, field in fields.items()}
+
+    def joined(self, field: torch.Tensor) -> torch.Tensor:
+        """One of those, of all pieces, as the loss takes it."""
+        return field.transpose(0, 1).flatten(0, 1)
 
     def loss_of_batch(self, model: Callable[..., object], inputs: Any) -> Mean:
         """Of a whole collated batch, beside the others of its window."""

@@ -11,7 +11,6 @@ import torch.distributed as dist
 import transformers
 import trl
 from framework_setup import accelerate_as_on_gpus, assert_equal, make_model, shaken, shifted, weights_of
-from layouts import pictures
 from on_trainer import FSDP
 from torch.nn.functional import cross_entropy, pad
 from trl_setup import (
@@ -33,6 +32,7 @@ from trl_setup import (
     windows_of,
 )
 
+from harness import pictures
 from harness.faults import Fault
 from truestep import Sequences, StepError
 from truestep.integrations.trl import DPOTrainer, GRPOTrainer, SFTTrainer
@@ -186,7 +186,7 @@ def case_dpo_that_cannot_be_cut_names_the_settings():
         trainer.train()
     trainer = dpo_trainers(DPOTrainer)[1]()
     fails_above(trainer.model, 1)
-    with pytest.raises(torch.OutOfMemoryError, match="Lower max_length.*even at"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"Lower max_length.*even at"):
         trainer.train()
     with pytest.raises(ValueError, match="Remove split"):
         dpo_trainers(DPOTrainer, extra={"step_options": {"split": Sequences()}})[1]()

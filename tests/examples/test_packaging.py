@@ -50,7 +50,9 @@ functions, before = callables(), process()
 import truestep
 after, now = process(), callables()
 assert after == before, {name: (before[name], after[name]) for name in before if before[name] != after[name]}
-assert not (patched := [key[1] for key, value in functions.items() if now.get(key) is not value]), patched
+# These keep the moments that a load would round, for a Step that is built later. torch has no global hook for that.
+loading = {(id(torch.optim.Optimizer), name) for name in ("state_dict", "load_state_dict")}
+assert (patched := {key for key, value in functions.items() if now.get(key) is not value}) == loading, patched
 assert "numba" not in sys.modules
 """
 
@@ -116,7 +118,7 @@ def test_the_wheel_is_pure_typed_python_that_needs_only_torch_and_psutil(wheel):
     assert fields["Version"] == truestep.__version__
 
 
-def test_importing_starts_nothing_and_patches_nothing(from_wheel, tmp_path):
+def test_importing_starts_nothing_and_patches_only_an_optimizers_loading(from_wheel, tmp_path):
     code = IMPORT + "print(truestep.__file__)"
     assert call(sys.executable, "-c", code, cwd=tmp_path, path=from_wheel).startswith(str(from_wheel))
 

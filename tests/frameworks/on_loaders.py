@@ -22,6 +22,7 @@ from harness.device import DEVICE, on_cpu, on_device
 from harness.model import Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
 from truestep import Cat, Mean, Step, Sum
+from truestep._batch.tree import take_rows
 from truestep._frameworks.repeats import Repeats
 
 
@@ -272,27 +273,19 @@ def case_plugin_gives_any_other_loss_the_mean_of_its_batches():
 
 
 def case_plugin_weighs_a_compiled_model_by_its_labels():
-    class Opaque(torch.autograd.Function):
-        """Stands in for Inductor's node, which takes long to make."""
-
-        forward = staticmethod(lambda _, loss: loss.clone())
-        backward = staticmethod(lambda _, grad: grad)
-
     class Module(lightning.LightningModule):
         def __init__(self, model):
             super().__init__()
-            self.model, self.layout = torch.compile(model, backend="eager"), "ddp"
+            self.model, self.layout = torch.compile(model, backend="aot_eager"), "ddp"
 
         def configure_optimizers(self):
             return oracles_sgd(self.parameters())
 
         def training_step(self, batch):
-            with torch.compiler.set_stance("force_eager"):
-                return self.model(**batch).loss
+            return self.model(**batch).loss
 
     oracle, rows = oracle_of(model := make_model("llama"), None), make_rows(8)
-    model.register_forward_hook(lambda _, inputs, output: type(output)(loss=Opaque.apply(output.loss)))
-    batches = [collate(rows[start : start + 2]) for start in range(2 * dist.get_rank(), 8, 4)]
+    batches = [take_rows(collate(rows), start, start + 2) for start in range(2 * dist.get_rank(), 8, 4)]
     fit(Module(model), plugin(), batches=batches, accumulate_grad_batches=2)
     oracle.step(collate(rows))
     oracle.assert_same_change(weights_of(model))

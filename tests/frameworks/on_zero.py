@@ -80,6 +80,20 @@ def case_trainer_runs_an_override_and_evaluates_in_parts():
 
 
 @on_any_ranks
+def case_trainer_runs_two_backwards_where_one_rank_has_no_batch():
+    class Halves(Trainer):
+        def training_step(self, model, inputs, _):
+            for _ in range(2):
+                self.accelerator.backward((loss := self.compute_loss(model, self._prepare_inputs(inputs))) / 2)
+            return loss.detach()
+
+    oracle, rows = oracle_of(model := make_model("gpt2"), None), TRAINER_ROWS[:12]
+    make_trainer(model, Halves, rows, deepspeed=config(2), use_cpu=False, max_grad_norm=0.0).train()
+    oracle.step(collate(rows))
+    oracle.assert_same_change(weights_of(model))
+
+
+@on_any_ranks
 def case_accelerate():
     model = make_model("llama")
     oracle = oracle_of(model)

@@ -39,9 +39,15 @@ SLOW = {
     "case_trials_under_fsdp2_and_in_bf16",
     "case_a_mask_and_a_second_backward_after_the_first",
     "case_adversarial_training_calls_the_step_twice",
+    "case_an_override_finds_the_whole_window_after_its_last_backward",
+    "case_a_mask_under_fsdp_where_one_rank_has_no_batch",
+    "case_only_one_rank_runs_a_second_backward",
+    "case_gradients_that_are_made_by_other_means_are_weighed",
+    "case_a_subclass_clips_in_its_own_way_wherever_it_stands",
     "case_a_loss_that_gathers_rows_keeps_full_batches",
 }
 SLOW = {case for case in CASES if case.startswith("on_trainer") and case.partition(".")[2] in SLOW}
+SLOW.add("on_loaders.case_plugin_weighs_a_compiled_model_by_its_labels")
 SLOW.add("on_sequences.case_real_lengths")
 SLOW |= {case for case in CASES if case.startswith("on_media") and case != "on_media.case_qwen"}
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]

@@ -345,12 +345,29 @@ def other_optimizers():
             trial.follow(make_batch(4, seed))
 
 
+def a_backward_inside_the_loss():
+    def halves(rows, trial, returns_loss):
+        for _ in range(2 - returns_loss):
+            (trial.loss_fn(rows)[0].total / 2).backward()
+        mean, metrics = trial.loss_fn(rows)
+        rest = mean.total / 2 if returns_loss else torch.zeros((), requires_grad=True, device=DEVICE)
+        return Mean(rest + (mean.total - rest).detach(), mean.count), metrics
+
+    for stage, precision in [*((stage, "fp32") for stage in STAGES), (1, "bf16, fp32 sums")]:
+        trial = Trial(stage, precision, microbatch=2)
+        for seed, returns_loss in enumerate((True, False)):
+            batch = make_batch(8, seed)
+            report = trial.step(partial(halves, trial=trial, returns_loss=returns_loss), share(batch, None))
+            trial.oracle.follow(report, batch, trial.tolerance)
+            trial.check_weights()
+
+
 @pytest.mark.parametrize(
     "case",
     [
         *(every_stage_and_precision, failures, settings, overflow, other_optimizers, the_engine_is_left_as_it_was),
         *(unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row),
-        zero_grad_inside_the_loss,
+        *(zero_grad_inside_the_loss, a_backward_inside_the_loss),
     ],
 )
 def test_on_two_ranks(case):

@@ -174,6 +174,10 @@ class Engine:
     def before_microbatch(self, *, last: bool) -> None:
         pass
 
+    def around_extra_backward(self) -> contextlib.AbstractContextManager[None]:
+        """Around a backward that the user's function runs, before the microbatch's own."""
+        return contextlib.nullcontext()
+
     def widen_sums(self) -> None:
         """For the rest of this attempt, add up in fp32 what the wrapper holds apart from `param.grad`."""
 

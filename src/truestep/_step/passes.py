@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from truestep._compat import wrap
+from truestep._compat import patch, wrap
 from truestep._precision import long_sums
 from truestep._recovery.intercept import Call, CallLog
 from truestep._recovery.snapshot import Snapshot
@@ -22,7 +22,7 @@ from truestep._recovery.watch import OperatorWatch
 from truestep._step.context import Context, entered
 from truestep._step.plan import StepPlan, Turn
 from truestep._torch import aliases
-from truestep._torch.graph import nodes_behind
+from truestep._torch.graph import reaches_parameters
 from truestep._torch.profiler import label
 
 # Given what the user's function returned and whether the microbatch is real, returns the loss to call backward on, if
@@ -254,9 +254,14 @@ class Passes:
         return [functools.partial(is_cleared, *pair) for pair in zip(held, all_used, strict=True)]
 
     def _note_backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        leaves = (getattr(node, "variable", None) for node in nodes_behind(tensors))
-        self._own_backward |= kwargs.get("inputs") is None and any(isinstance(leaf, nn.Parameter) for leaf in leaves)
-        backward(tensors, *args, **kwargs)
+        trains = reaches_parameters(tensors, kwargs.get("inputs"))
+        self._own_backward |= trains
+        with contextlib.ExitStack() as stack:
+            if trains:
+                stack.enter_context(patch(torch.autograd, backward=backward))  # A checkpoint's own is part of this one.
+                for engine in self._plan.engines:
+                    stack.enter_context(engine.around_extra_backward())
+            backward(tensors, *args, **kwargs)
 
     @contextlib.contextmanager
     def around_backward(self) -> Iterator[None]:

@@ -21,6 +21,12 @@ def nodes_behind(output: object) -> set[Any]:
     return seen - {None}
 
 
+def reaches_parameters(output: object, inputs: object) -> bool:
+    """Whether `backward(output, inputs=inputs)` trains, and is not after the gradient of an input or of features."""
+    behind = (getattr(node, "variable", None) for node in (nodes_behind(output) if inputs is None else ()))
+    return any(isinstance(leaf, torch.nn.Parameter) for leaf in (*behind, *tree_leaves(inputs)))
+
+
 def kinds_of_edges(output: object) -> Edges:
     """Which operators feed which in that graph. A new term in a loss seldom leaves that as it was."""
     edges = ((node, child) for node in nodes_behind(output) for child, _ in node.next_functions)

@@ -124,6 +124,18 @@ class Zero0(OptimizerEngine):
 
     def before_microbatch(self, *, last: bool) -> None:
         self.finish()
+        self._start_backward(last=last)
+
+    @contextlib.contextmanager
+    def around_extra_backward(self) -> Iterator[None]:
+        """ZeRO takes each gradient once in a backward, so to it this one is a microbatch, and never the last."""
+        last = self._last
+        self._start_backward(last=False)
+        yield
+        self.finish()
+        self._start_backward(last=last)
+
+    def _start_backward(self, *, last: bool) -> None:
         self._last, self._in_backward = last, self.has_optimizer and torch.is_grad_enabled()
 
     def finish(self) -> None:

@@ -80,8 +80,8 @@ class Zero12(Partitioned):
         with super().attempt(dtypes), patch(self._wrapper, process_gradients=self._arrive):
             yield
 
-    def before_microbatch(self, *, last: bool) -> None:
-        super().before_microbatch(last=last)
+    def _start_backward(self, *, last: bool) -> None:
+        super()._start_backward(last=last)
         sends = self._in_backward and (last or self._wrapper.partition_gradients)
         self._due = [member for member in reversed(self._order) if member[0].requires_grad] if sends else []
         self._unsent, self._waiting = {id(param) for param, _ in self._due}, set()

@@ -8,13 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from truestep._compat import patch, wrap
 from truestep._step.plan import StepPlan
-from truestep._torch.graph import nodes_behind
+from truestep._torch.graph import reaches_parameters
 from truestep.integrations._trainer.weights import Number, Result, Weight
 from truestep.integrations._trainer.whole_gradients import WholeGradients
 
@@ -53,7 +51,7 @@ class ByStep(TorchFunctionMode):
         self._take(loss, is_plain=not _torch_options(options), later=self._later)
 
     def _for_torch(self, backward: Callable[..., None], loss: Any, *more: Any, **options: Any) -> None:
-        if _trains(loss, options):
+        if reaches_parameters(loss, options.get("inputs")):
             is_plain = all(each is None or each is False for each in (*more, *options.values()))
             self._take(_added(loss), is_plain=is_plain, later=False)
         else:
@@ -105,9 +103,9 @@ def apart(
             backward(loss * (weights[0].factor * plan.turn.real if in_shards else scale), given, *more, **options)
 
     def for_torch(loss: Any, given: Any = None, *more: Any, **options: Any) -> None:
-        if given is None and _trains(loss, options):
+        if given is None and reaches_parameters(loss, options.get("inputs")):
             scaled(_added(loss), given, *more, **options)
-        elif in_shards and _trains(loss, options):
+        elif in_shards and reaches_parameters(loss, options.get("inputs")):
             raise ValueError(
                 "training_step calls backward() with a gradient of its own, which cannot be weighed under FSDP or "
                 "ZeRO. Call it on the scalar (output * gradient).sum()."
@@ -139,13 +137,6 @@ def apart(
 def _has_gradients(plan: StepPlan) -> bool:
     """Those of earlier microbatches are out of sight."""
     return any(param.grad is not None for param in plan.hidden_from_loss)
-
-
-def _trains(loss: Any, options: dict[str, Any]) -> bool:
-    """Otherwise it is after the gradient of an input, or of cached features."""
-    inputs = options.get("inputs")
-    leaves = (getattr(node, "variable", None) for node in nodes_behind(loss)) if inputs is None else tree_leaves(inputs)
-    return any(isinstance(leaf, nn.Parameter) for leaf in leaves)
 
 
 def _torch_options(options: dict[str, Any]) -> dict[str, Any]:

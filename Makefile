@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OTHER_TORCHES := 2.11 2.14
 OLDEST_PYTHON ?= python3.10
 # The lower bounds of pyproject.toml. The newest are in constraints.txt.
-OLDEST_FRAMEWORKS := accelerate==1.12.0 deepspeed==0.20.2 transformers==5.19.0
+OLDEST_FRAMEWORKS := accelerate==1.14.0 deepspeed==0.20.3 transformers==5.19.0
 FRAMEWORK_TESTS := -k "frameworks or deepspeed or released"
 # The other environments are folders whose names start so: .venv-torch2.11, .venv-py3.10, .venv-oldest and the like.
 OTHER_VENVS ?= .venv

@@ -20,6 +20,7 @@ PUBLIC |= {"_fields", "exceptions", "__name__", "__qualname__", "__module__", "_
 PUBLIC |= {"eval", "train", "can_generate", "__cause__", "__self__"}
 PUBLIC |= {"__code__", "register_at_fork", "SIGALRM", "SIGCHLD", "SIGURG"}
 PUBLIC |= {"__self__", "__len__", "sampler", "batch_sampler"}
+PUBLIC |= {"recompile_limit", "tolist", "config"}
 PUBLIC |= {"main_input_name", "generation_config", "pad_token_id"}
 PUBLIC |= {"__traceback__", "encodings", "control", "auto_find_batch_size", "initialize", "reduceOp", "rootRank"}
 # Here all objects but truestep's own are another library's, so a name without an underscore may be private too.

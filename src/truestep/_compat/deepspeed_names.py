@@ -4,7 +4,7 @@ import functools
 
 from truestep._compat.names import Library, Owner, names
 
-DEEPSPEED = Library("deepspeed", "0.20.4", tested_from="0.20.2", oldest=(0, 20))
+DEEPSPEED = Library("deepspeed", "0.20.4", tested_from="0.20.3", oldest=(0, 20))
 _owner = functools.partial(Owner, DEEPSPEED)
 _RUNTIME = "deepspeed.runtime"
 

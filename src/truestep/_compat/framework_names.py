@@ -26,7 +26,7 @@ CALLBACK_HANDLER = Owner(
     names("patch", "on_pre_optimizer_step on_optimizer_step"),
 )
 
-ACCELERATE = Library("accelerate", "1.16", tested_from="1.12")
+ACCELERATE = Library("accelerate", "1.16", tested_from="1.14")
 
 ACCELERATOR = Owner(ACCELERATE, "accelerate.accelerator:Accelerator", names("patch", "backward unscale_gradients"))
 GRADIENT_STATE = Owner(ACCELERATE, "accelerate.state:GradientState", names("patch", "sync_gradients", "sometimes"))

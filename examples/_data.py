@@ -69,8 +69,11 @@ def _text_of(record, field, where):
 def _table(content, field, path):
     """Its delimiter is the one under which the first row names the column."""
     csv.field_size_limit(max(len(content), csv.field_size_limit()))
+    first = content.strip().partition("\n")[0][:200]
     for delimiter in ",;\t":
-        rows = csv.reader(io.StringIO(content), delimiter=delimiter, strict=True)
+        rows = csv.reader(
+            io.StringIO(content), delimiter=delimiter, skipinitialspace=f"{delimiter} " in first, strict=True
+        )
         filled = (row for row in rows if any(cell.strip() for cell in row))
         names = []
         try:
@@ -84,7 +87,6 @@ def _table(content, field, path):
                 raise ValueError(
                     f"{path}, line {rows.line_num} is not valid CSV ({error}). Check its quotes."
                 ) from None
-    first = content.strip().partition("\n")[0][:200]
     raise ValueError(f"{path} needs one column {field!r} in its first row, which is {first!r}. Name it in --field.")
 
 

@@ -68,6 +68,11 @@ def test_a_table(tmp_path, delimiter, how):
     assert _data.read(tmp_path / "a.csv") == [*TEXTS, "long " * 40_000 + "text"]
 
 
+def test_a_table_with_spaces_after_its_commas(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "Tea, twice."\n2, Milk\n')
+    assert _data.read(tmp_path / "a.csv") == ["Tea, twice.", "Milk"]
+
+
 def test_another_field(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "no", "body": "yes"}')
     assert _data.read(tmp_path / "a.jsonl", "body") == ["yes"]

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import datasets
 import on_zero
 import peft
 import pytest
@@ -124,6 +125,30 @@ def case_dpo_under_zero_3():
         assert_was_cut(trainer)
 
     train()
+
+
+def case_dpo_in_bf16_from_a_new_adapter_is_cut_and_skips_a_bad_step():
+    """At first the policy is its reference, so every margin is rounding."""
+
+    class Theirs(trl.DPOTrainer):
+        pass
+
+    class Mine(Theirs, DPOTrainer):
+        pass
+
+    def train(above):
+        extra = {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")}
+        trainer = make_trainer(Mine, make_model("llama"), make_pairs(2 * WINDOW), extra, bf16=True)
+        fails_above(trainer.model, above)
+        layer = trainer.model.get_base_model().model.norm
+        Fault(layer, "backward", lambda _: trainer.state.global_step == 1 and dist.get_rank() == 0, error=None)
+        trainer.train()
+        assert [entry["skips"] for entry in logs_of(trainer)] == [0, 1]
+        return trainer
+
+    whole, cut = train(8), train(4)
+    assert_was_cut(cut)
+    assert logs_of(cut)[0]["grad_norm"] == pytest.approx(logs_of(whole)[0]["grad_norm"], rel=0.03)
 
 
 def case_dpo_with_images():
@@ -353,6 +378,23 @@ def case_grpo_with_images_tools_and_a_samplers_log_probs():
 
 def case_grpo_under_fsdp2():
     train_grpo(above=2, windows=1, activation_checkpointing=False, **FSDP)
+
+
+@on_zero.on_any_ranks
+def case_grpo_under_zero_3_on_a_stream_of_prompts():
+    def train(above):
+        options = {**GENERATING, "beta": 0.0, "max_steps": 2, "deepspeed": copy.deepcopy(config), "use_cpu": False}
+        prompts = datasets.Dataset.from_list(PROMPTS).to_iterable_dataset()
+        trainer = make_trainer(GRPOTrainer, make_model("llama"), prompts, {"reward_funcs": reward}, **options)
+        fails_above(trainer.model, above)
+        trainer.train()
+        transformers.integrations.unset_hf_deepspeed_config()
+        return trainer
+
+    config = on_zero.config(3) | {"zero_allow_untested_optimizer": True}
+    whole, cut = train(4), train(2)
+    assert_was_cut(cut)
+    torch.testing.assert_close(on_zero.weights_of(cut.model), on_zero.weights_of(whole.model), rtol=0, atol=1e-6)
 
 
 def case_grpo_fails_on_all_ranks_if_generation_does():

@@ -70,7 +70,7 @@ def make_trainer(kind, model, rows, extra=None, **options):
     defaults |= {"use_cpu": not ON_GPU, "disable_tqdm": True, "pad_to_multiple_of": None}
     defaults |= {"optim": "sgd", "optim_args": "momentum=0.5", "learning_rate": 0.1}
     arguments = getattr(trl, f"{name}Config")(**defaults | options)
-    data = rows if isinstance(rows, datasets.Dataset) else datasets.Dataset.from_list(rows)
+    data = datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows
     trainer = kind(model, args=arguments, train_dataset=data, processing_class=make_tokenizer(), **extra or {})
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

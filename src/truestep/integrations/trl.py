@@ -11,6 +11,7 @@ require_installed("trl", "transformers", "accelerate")
 from typing import Any
 
 import trl
+from transformers.models.mixtral import modeling_mixtral
 
 from truestep._compat import trl_names
 from truestep._compat.names import Owner
@@ -44,6 +45,7 @@ class _TrlMixin(TrainerMixin):
         super().__init__(*args, step_options=step_options, **kwargs)
         self._truestep_names.require(self)
         trl_names.ACCELERATOR.require(self.accelerator)
+        trl_names.ROUTERS.require(modeling_mixtral)
 
     def _truestep_find_objectives(self) -> None:
         """`TrlLoss` has its own, which come after a window's generation."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 from trl.trainer.utils import split_pixel_values_by_grid, unsplit_pixel_values_by_grid
 
-from truestep._compat import assign, patch
+from truestep._compat import assign, patch, trl_names
 from truestep._recovery.guard import Failure
 from truestep._step.step import Step
 from truestep.integrations._trl.task import Task, numbered, summed
@@ -28,6 +27,10 @@ class Grpo(Task):
     """TRL's own settings make a piece's loss its share of the window's, as a mean over its completions."""
 
     length_setting = "max_completion_length"
+
+    @property
+    def offloads(self) -> bool:
+        return False
 
     def by_example(self, inputs: Any) -> Any:
         return numbered(len(inputs["completion_mask"]), rows=split_pixel_values_by_grid(inputs))
@@ -52,6 +55,7 @@ class Grpo(Task):
 
     def start_window(self, batches: list[Any], step: Step, model: nn.Module) -> list[Any]:
         trainer, self._started = self.trainer, time.perf_counter()
+        trl_names.GRPO_CONFIG.require(trainer.args)
         model.train()
         generated = self._generate(batches, step)
         pieces, counts = super().start_window(generated, step, model), list(map(self.counts, generated))
@@ -115,14 +119,19 @@ class Grpo(Task):
         # TRL raises a count to 1, and divides it by the steps.
         inputs[_ITEMS] = torch.tensor(max(items, 1.0), device=high.device)
         stack.enter_context(patch(trainer.args, steps_per_generation=max(items, 1.0) / items))
-        settings = {
-            "loss_type": "dapo" if trainer.loss_type == "bnpo" else trainer.loss_type,  # They differ in that count.
-            "entropy_coef": trainer.entropy_coef * float(high.sum()) / max(self._with_bonus, 1) / part,
-            "current_gradient_accumulation_steps": 1,
-            "get_high_entropy_mask": functools.partial(_given, high),
-        }
-        kept = ("_step", "_current_train_step_time", "_last_world_entropy", "_entropy_window_stats")
-        stack.enter_context(patch(trainer, **settings, **{name: getattr(trainer, name) for name in kept}))
+        # TRL moves the last four on, in every pass.
+        settings = patch(
+            trainer,
+            loss_type="dapo" if trainer.loss_type == "bnpo" else trainer.loss_type,  # They differ only in that count.
+            entropy_coef=trainer.entropy_coef * float(high.sum()) / max(self._with_bonus, 1) / part,
+            current_gradient_accumulation_steps=1,
+            get_high_entropy_mask=lambda *_, **__: high.bool(),
+            _step=trainer._step,
+            _current_train_step_time=0.0,
+            _last_world_entropy=trainer._last_world_entropy,
+            _entropy_window_stats=None,
+        )
+        stack.enter_context(settings)
         return stack
 
     def end_window(self, logged: Mapping[str, float]) -> None:
@@ -142,7 +151,3 @@ class Grpo(Task):
 def _mask_of(inputs: Any) -> torch.Tensor:
     mask: torch.Tensor = inputs["completion_mask"] * inputs.get("tool_mask", 1)
     return mask
-
-
-def _given(mask: torch.Tensor, *_: object) -> torch.Tensor:
-    return mask.bool()

@@ -22,10 +22,10 @@ Entry = tuple[str, float, float]
 @contextlib.contextmanager
 def apart(trainer: Any, counts: Mapping[str, float], entries: list[Entry]) -> Iterator[None]:
     logged = collections.defaultdict[str, list[Any]](list)
-    counter = {"_total_train_tokens": 0} if TOKENS in counts else {}
-    with patch(trainer, _metrics=dict.fromkeys(trainer._metrics, logged), **counter):
+    counter = patch(trainer, _total_train_tokens=0) if TOKENS in counts else contextlib.nullcontext()
+    with patch(trainer, _metrics=dict.fromkeys(trainer._metrics, logged)), counter:
         yield
-    entries += [(TOKENS, 0.0, counts[TOKENS])] if logged.pop(TOKENS, None) and counter else []
+    entries += [(TOKENS, 0.0, counts[TOKENS])] if logged.pop(TOKENS, None) and TOKENS in counts else []
     for name in logged.keys() - _LEFT_OUT:
         entries += [(name, float(value), counts.get(name, counts[""])) for value in logged[name]]
 

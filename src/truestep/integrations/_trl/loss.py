@@ -31,9 +31,8 @@ class TrlLoss(WindowLoss):
     def take_step(self, training_step: Any, is_stock: bool, batches: list[Any]) -> Report:
         """`training_step` has the model as its first argument."""
         task, step, (model,) = self._task, self.stepping.current(), training_step.args
-        # TRL's own only wrap stock's, and an offloader must see the backward.
-        offloads = getattr(self._trainer.args, "activation_offloading", False)
-        is_stock = not offloads and not _is_overridden(self._trainer, "training_step", training_step.func)
+        # TRL's own only wrap stock's.
+        is_stock = not task.offloads and not _is_overridden(self._trainer, "training_step", training_step.func)
         is_trls = is_stock and self._has_trls_loss()
         has_batch_norm = any(isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) for layer in step._plan.layers())
         step._plan.goes_by_row = is_trls and not has_batch_norm and self._trainer.compute_loss_func is None

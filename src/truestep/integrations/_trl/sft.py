@@ -22,8 +22,9 @@ class Sft(Task):
     goes_by_example = False
 
     def _is_packed(self, inputs: Any) -> bool:
-        collate = getattr(type(self.trainer.data_collator), "torch_call", None)
-        return collate is DataCollatorForLanguageModeling.torch_call and "attention_mask" not in inputs
+        collator, stock = self.trainer.data_collator, DataCollatorForLanguageModeling
+        is_stock = isinstance(collator, stock) and type(collator).torch_call is stock.torch_call
+        return is_stock and "attention_mask" not in inputs
 
     def by_example(self, inputs: Any) -> Any:
         """The bounds of packed sequences run through all rows, and follow from the positions."""

@@ -19,7 +19,6 @@ from truestep.integrations._trainer import window as windows
 from truestep.integrations._trl import logs
 
 TOPIC = "counting a TRL trainer's window"
-_COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
 
 class Task(abc.ABC):
@@ -35,6 +34,11 @@ class Task(abc.ABC):
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self._is_in_piece = False
+
+    @property
+    def offloads(self) -> bool:
+        """Whether TRL's `training_step` moves the activations away, and so must see the backward."""
+        return bool(self.trainer.args.activation_offloading)
 
     def by_example(self, inputs: Any) -> Any:
         """A collated batch as one piece."""
@@ -85,8 +89,9 @@ class Task(abc.ABC):
 
     def around_own_loss(self) -> contextlib.AbstractContextManager[object]:
         """TRL's loss communicates only to log, and the ranks' pieces may differ in size. A subclass may need more."""
-        alone = dict.fromkeys(_COLLECTIVES if self._is_in_piece else (), lambda tensor, *_, **__: tensor)
-        return patch(self.trainer.accelerator, **alone)
+        if not self._is_in_piece:
+            return contextlib.nullcontext()
+        return patch(self.trainer.accelerator, gather=_own, gather_for_metrics=_own, reduce=_own)
 
     def reference(self, inputs: Any) -> Mapping[str, torch.Tensor]:
         """What the loss would compute with another model, for each example."""
@@ -132,6 +137,10 @@ class Task(abc.ABC):
         found = step.evaluate(run, window).get("found")
         sizes = [int(self.counts(self.for_trl(piece))[""]) for piece in pieces]
         return list(found.to(self.trainer.args.device).split(sizes)) if pieces else []
+
+
+def _own(tensor: Any, *_: object, **__: object) -> Any:
+    return tensor
 
 
 def numbered(examples: int, **parts: Any) -> dict[str, Any]:

@@ -33,14 +33,14 @@ CLIPS = {
 
 
 class Net(nn.Module):
-    """Has memory for one row. Its gradient is that row, so the sums are exact on any ranks and processor."""
+    """Has memory to train on one row. Its gradient is that row, so the sums are exact on any ranks and processor."""
 
     def __init__(self, start):
         super().__init__()
         self.first, self.second = (nn.Parameter(torch.full([size], start, dtype=torch.bfloat16)) for size in (7, 4))
 
     def forward(self, rows, labels=None):
-        if len(rows) > 1:
+        if len(rows) > 1 and torch.is_grad_enabled():
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return {"loss": (rows * torch.cat([self.first, self.second]).float()).sum()}
 

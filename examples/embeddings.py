@@ -1,6 +1,6 @@
 """Train a text encoder on 1,024 in-batch negatives, with the same result in any memory and on any number of ranks.
 
-    torchrun --nproc-per-node 2 examples/embeddings.py --out out/capped --memory-cap 560
+    torchrun --nproc-per-node 2 examples/embeddings.py --out out/capped --memory-cap 400
     python examples/embeddings.py --out out/alone
     python examples/finetune_compare.py out/capped out/alone
 

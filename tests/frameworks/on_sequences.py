@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from framework_setup import VOCABULARY, collate, make_model, oracle_of, weights_of
-from on_trainer import make_trainer
+from framework_setup import VOCABULARY, accelerate_as_on_gpus, collate, make_model, oracle_of, weights_of
+from on_trainer import FSDP, make_trainer
 
 from harness.faults import out_of_memory
 from truestep import Sequences
@@ -29,7 +29,7 @@ def rows_of(lengths):
 def train(lengths=UNEVEN, size=4, steps=2, model=None, collator=collate, fits=lambda shape: True, **options):
     """Returns the shapes that the model was given, and those that stock would give it."""
     model, rows, shapes = model or make_model("llama"), options.pop("rows", None) or rows_of(lengths), []
-    oracle = oracle_of(model, loss=options.pop("loss", one_by_one))
+    oracle, weights = oracle_of(model, loss=options.pop("loss", one_by_one)), options.pop("weights", weights_of)
     extra = {"data_collator": collator, **options.pop("extra", {})}
     sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": steps}
     trainer = make_trainer(model, rows=rows, extra=extra, **sizes, **options)
@@ -43,7 +43,7 @@ def train(lengths=UNEVEN, size=4, steps=2, model=None, collator=collate, fits=la
     trainer.train()
     for start in range(0, len(rows), 2 * size * steps):
         oracle.step(rows[start : start + 2 * size * steps])
-    oracle.assert_same_change(weights_of(model), 1e-4)
+    oracle.assert_same_change(weights(model), 1e-4)
     own = [rows[at : at + size] for at in range(dist.get_rank() * size, len(rows), 2 * size)]
     return shapes, [tuple(collator(each)["input_ids"].shape) for each in own]
 
@@ -70,6 +70,20 @@ def case_real_lengths():
     shapes, stock = train(LENGTHS[:256], size=8, steps=8)
     assert sum(tokens(shapes)) <= 0.65 * sum(tokens(stock))
     assert max(tokens(shapes)) <= max(tokens(stock))
+
+
+def with_ranks_that_differ(**options):
+    """In the second window only rank 1 has padding, and less memory than at first. In the last it has no rows."""
+    lengths = [*UNEVEN, *[20] * 4, 300, 5, 9, 7, *[20] * 4, 60, 60, 60, 60, 300, 5, 9]
+    shapes, _ = train(lengths, fits=lambda shape: shape != (4, 60), **options)
+    assert (1, 300) in shapes
+    assert not {(4, 300), (3, 300)} & set(shapes)
+
+
+def case_ranks_that_differ():
+    with_ranks_that_differ()
+    with accelerate_as_on_gpus():
+        with_ranks_that_differ(**FSDP)
 
 
 def case_the_collators_multiple_is_kept():

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from framework_setup import collate, make_model, oracle_of, sgd
 from on_accelerate import ROWS, share
+from on_sequences import with_ranks_that_differ
 from on_trainer import ROWS as TRAINER_ROWS
 from on_trainer import logged, make_trainer, windows
 
@@ -107,3 +108,8 @@ def case_accelerate():
     accelerator.save_state("saved")
     accelerator.load_state("saved")
     assert Step(engine, optimizer, clip=0.5).state_dict() == step.state_dict()
+
+
+@on_any_ranks
+def case_sorted_rows_on_ranks_that_differ():
+    with_ranks_that_differ(deepspeed=config(3), use_cpu=False, weights=weights_of)

@@ -54,4 +54,7 @@ def finetune(home, out, **options):
 
 
 def steps(folder):
-    return [json.loads(line) for line in (folder / "steps.jsonl").read_text().splitlines()]
+    """Without the times, which no run repeats."""
+    return [
+        json.loads(line) | {"seconds": 0, "waited": 0} for line in (folder / "steps.jsonl").read_text().splitlines()
+    ]

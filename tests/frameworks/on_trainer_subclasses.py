@@ -140,8 +140,9 @@ def case_an_override_finds_the_whole_window_after_its_last_backward():
                 return self.clip() or loss
 
             def clip(self):
+                limit = 0.02 * (self.accelerator.scaler.get_scale() if self.args.fp16 else 1)
                 for param in self.model.parameters():
-                    param.grad.clamp_(-0.02, 0.02)
+                    param.grad.clamp_(-limit, limit)
 
         class Asking(Blind):
             def clip(self):
@@ -150,7 +151,7 @@ def case_an_override_finds_the_whole_window_after_its_last_backward():
         return Asking if asks else Blind
 
     # With 20 rows, one rank has no batch in the last window. With 14, it has fewer microbatches.
-    for steps, count, options in [(2, 20, {}), (1, 14, {}), (2, 20, FSDP)]:
+    for steps, count, options in [(2, 20, {}), (1, 14, {}), (2, 20, FSDP), (2, 20, FSDP | {"fp16": True})]:
         oracle, fault = oracle_of(model := make_model("llama"), None), above_two_rows if steps == 1 else None
         oracle.optimizer.register_step_pre_hook(
             lambda *_, own=oracle.model: torch.nn.utils.clip_grad_value_(own.parameters(), 0.02)
@@ -162,7 +163,7 @@ def case_an_override_finds_the_whole_window_after_its_last_backward():
             trainer.train()
         for start in range(0, count, 8 * steps):
             oracle.step(collate(ROWS[:count][start : start + 8 * steps]))
-        oracle.assert_same_change(weights_of(model), 1e-4)
+        oracle.assert_same_change(weights_of(model), 5e-3 if "fp16" in options else 1e-4)
         assert not fault or trainer.last_report.microbatch == 2
 
 
@@ -177,8 +178,9 @@ def case_a_mask_under_fsdp_where_one_rank_has_no_batch():
         model.model.norm.weight.requires_grad_(False)
         return token_mean(model, batch)
 
-    with accelerate_as_on_gpus():
-        compare(make_model("llama"), masked, whole=True, kind=Masked, rows=ROWS[:12], **FSDP)
+    for options in ({}, {"fp16": True, "tolerance": 5e-3}):
+        with accelerate_as_on_gpus():
+            compare(make_model("llama"), masked, whole=True, kind=Masked, rows=ROWS[:12], **FSDP, **options)
 
 
 def case_only_one_rank_runs_a_second_backward():

@@ -219,10 +219,10 @@ class Passes:
         flat = self._flat_gradients() if self._training and index else []
         for param in params if earlier else ():
             param.grad = None
-        self._own_backward = plan.has_zeroed_padding = False
+        self._own_backward, plan.weighed_by = False, 1.0
         with wrap(torch.autograd, backward=self._note_backward), self._forward_or_loss(index):
             yield take
-        factor = 1.0 if plan.has_zeroed_padding else factor
+        factor = 1.0 if factor == plan.weighed_by else factor / (plan.weighed_by or 1)
         own = [(param, grad) for param in params if (grad := param.grad) is not None]
         for param, grad in zip(params, earlier, strict=True) if earlier else ():
             param.grad = grad

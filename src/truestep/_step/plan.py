@@ -85,8 +85,10 @@ class StepPlan:
         self.finish_microbatch: Callable[[object], None] | None = None
         # That of the microbatch under way, and whether the last must run even if it is padding.
         self.turn, self.needs_last_turn = Turn(first=True, last=True, real=True), False
-        # Set by a function that has multiplied its own backwards by 0 on this padding microbatch.
-        self.has_zeroed_padding = False
+        # What this attempt multiplies a real microbatch's loss by, by whether it is a mean. A function that has done
+        # that to its own backwards says by what.
+        self.multipliers: dict[bool, float] = {}
+        self.weighed_by = 1.0
         self._read_wrappers()
         # The ids of the optimizers' parameters that loss_fn was seen to thaw. They stay in the plan.
         self._thawed_by_loss: set[int] = set()

@@ -114,6 +114,7 @@ class Run:
         if self.training:
             agreement.accept(self.plan, agreed)
         self._borrowed = self._borrow() if self.cut.has_empty else None
+        self.plan.multipliers = {is_mean: self.multiplier(is_mean) for is_mean in (False, True)}
         self.plan.prepare_engines()
 
     def _propose(self, for_training: Callable[[], Mapping[str, int]]) -> dict[str, int]:

@@ -90,7 +90,6 @@ def apart(
     weights: list[Weight] = []
     losses: list[torch.Tensor] = []
     backward, in_shards = torch.autograd.backward, plan.needs_every_backward
-    plan.has_zeroed_padding = in_shards and not plan.turn.real
 
     def to_sum() -> Number:
         return weights[0].factor / (scale if losses else 1) if weights and not in_shards else 1.0
@@ -98,9 +97,11 @@ def apart(
     def scaled(loss: torch.Tensor, given: Any = None, *more: Any, **options: Any) -> None:
         weights[:] = weights or [weigh(loss)]
         losses.append(loss.detach())
+        if in_shards:
+            plan.weighed_by = plan.multipliers[weights[0].over is not None] * plan.turn.real
         around = contextlib.nullcontext() if whole is None else whole.around_backward(weights[0], to_sum())
         with around, patch(torch.autograd, backward=backward):  # A checkpoint's own is scaled already.
-            backward(loss * (weights[0].factor * plan.turn.real if in_shards else scale), given, *more, **options)
+            backward(loss * (weights[0].factor * plan.weighed_by if in_shards else scale), given, *more, **options)
 
     def for_torch(loss: Any, given: Any = None, *more: Any, **options: Any) -> None:
         if given is None and reaches_parameters(loss, options.get("inputs")):

@@ -35,6 +35,8 @@ class WholeGradients:
         self._factors = dict(zip(plan.trained.params, plan.sync("driven").factors, strict=True))
         self._sums: _Gradients = {}
         self._count: Number = 0.0
+        # The Step's multiplier, which shards carry from their backward on.
+        self._carried = 1.0
         # As the present microbatch's latest backward has left them.
         self._untouched: _Gradients | None = None
         # Of all ranks, from the first exchange on: the count, and how many ranks' gradients the Step will keep.
@@ -63,7 +65,11 @@ class WholeGradients:
         assert self._totals is not None
         (count, ranks), copied = self._totals, set(self._plan.accumulated_by_autograd)
         for param, grad in self._gradients().items():  # The Step adds up the copies, and divides by the count.
-            param.grad = grad * (count / self._scale / self._factors[param] / (ranks if param in copied else 1))
+            param.grad = grad * (count / self._unit(param) / (ranks if param in copied else 1))
+
+    def _unit(self, param: torch.Tensor) -> float:
+        """What turns a gradient as the Step takes it into one that carries the loss scale alone."""
+        return self._scale * self._factors[param] / self._carried
 
     @property
     def _counts(self) -> bool:
@@ -71,6 +77,8 @@ class WholeGradients:
         return self._plan.turn.real or self._plan.needs_every_backward
 
     def _add(self, gradients: _Gradients, weight: Weight | None, to_sum: Number) -> None:
+        if self._plan.needs_every_backward and weight is not None:
+            self._carried = self._plan.multipliers[weight.over is not None]
         if self._plan.turn.real and weight is not None and weight.over is not None:
             self._count = self._count + weight.over
         for param, grad in gradients.items() if self._counts else ():
@@ -95,7 +103,7 @@ class WholeGradients:
         for param, grad in shown.items():
             param.grad = grad
         for param, total in sums.items():
-            total.mul_(self._scale * self._factors[param] / count)
+            total.mul_(self._unit(param) / count)
             param.grad = shown[param] + total if param in shown else total
         return bool(facts[2])
 

@@ -62,9 +62,9 @@ def test_labels_or_rows_are_counted(inputs, shifted, count):
     assert _counting.count_labels(inputs, shifted=shifted) == count
 
 
-def read(loss, offered, *, generates=False):
+def read(loss, offered, *, generates=False, other_shift=3):
     """The count if it is certain, and the total and count that the Step gets."""
-    reading = Reading(loss, Counts(2, offered, offered, offered, offered, generates))
+    reading = Reading(loss, Counts(2, offered, torch.tensor(other_shift), offered, offered, generates))
     mean = reading.weight("read", 1.0, 1).of(loss)
     return reading.certain(), pytest.approx((mean.total.item(), float(mean.count)))
 
@@ -85,6 +85,11 @@ def test_a_copy_of_the_offered_count_is_recognised(copy, number):
     offered = torch.tensor(number)
     total = cross_entropy(torch.randn(6, 4, requires_grad=True), LABELS.flatten(), reduction="sum")
     assert read(total / copy(offered), offered) == ("read", (total.item(), 3))
+
+
+def test_a_sum_over_some_of_the_labels_is_divided_by_them_all():
+    total = cross_entropy(torch.randn(6, 4, requires_grad=True), LABELS.flatten(), reduction="sum")
+    assert read(total / (offered := torch.tensor(7)), offered, other_shift=9) == ("read", (total.item(), 7))
 
 
 def test_another_factor_or_term_calls_for_a_trial():

@@ -102,7 +102,7 @@ class Media:
         return may_be_padding and not (inputs["input_ids"] == self._token_of(_IMAGES)).any()
 
     def _fields_by_row(self, inputs: Mapping[str, Any]) -> dict[str, list[Any]]:
-        ids, fields = inputs.get("input_ids"), {}
+        ids, fields = inputs.get("input_ids"), dict[str, list[Any]]()
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
             return {}
         for kind in _KINDS:

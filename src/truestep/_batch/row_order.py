@@ -118,7 +118,7 @@ def _widened(
     tokens = tuple(torch.cat(places, dim=1))
     whole = real.new_full(shape, fills * (seen.filler or 0)).index_put_(tokens, real)
     if whole.requires_grad:
-        whole.register_hook(functools.partial(_refuse_reading_padding, name, tokens))  # type: ignore[no-untyped-call]
+        whole.register_hook(functools.partial(_refuse_reading_padding, name, tokens))
     return whole
 
 

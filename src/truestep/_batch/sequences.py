@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -38,7 +38,7 @@ class Sequences:
     multiple_of: int
     pack: bool
     # The most tokens in any pass, where an adapter has turned it on by itself.
-    _ceiling = 0
+    _ceiling: int = field(default=0, repr=False, compare=False)
 
     def __init__(
         self,

@@ -20,6 +20,9 @@ TRAINING_ARGUMENTS = Owner(
 REBALANCING_SAMPLER = Owner(
     TRANSFORMERS, "transformers.trainer_pt_utils:BatchRebalanceSampler", names("patch", "_yield_global_batch")
 )
+MODEL_CONFIG = Owner(
+    TRANSFORMERS, "transformers.configuration_utils:PreTrainedConfig", names("read", "_attn_implementation", "hint")
+)
 CALLBACK_HANDLER = Owner(
     TRANSFORMERS,
     "transformers.trainer_callback:CallbackHandler",

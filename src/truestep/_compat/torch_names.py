@@ -129,6 +129,8 @@ FSDP2_GROUP_DTYPES = _owner(
 
 STRIDED_SHARD = _owner("torch.distributed.tensor.placement_types:_StridedShard", names("read", "dim"))
 COMPILED_MODULE = _owner("torch._dynamo.eval_frame:OptimizedModule", names("match", "_orig_mod"))
+COMPILED_IN_PLACE = _owner("torch.nn.modules.module:Module", names("read", "_compiled_call_impl", "hint"))
+COMPILED_FUNCTION = _owner("torch._dynamo.eval_frame", names("read", "get_compiler_config", "hint"))
 CONFIG_ENTRY = _owner("torch.utils._config_module:_ConfigEntry", names("write", "default", "hint"))
 
 # Pipelining

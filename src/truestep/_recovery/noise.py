@@ -126,7 +126,7 @@ class Noise(TorchDispatchMode):
         has_arrays = any(getattr(each, "ndim", 0) or isinstance(each, list) for each in (*args, *kwargs.values()))
         is_constant = self._constant and not has_arrays and name not in _JOINT
         result = getattr(kind(seed + (0 if is_constant else self._shift)), name)(*args, **kwargs)
-        if is_constant and getattr(result, "ndim", 0):
+        if is_constant and getattr(result, "ndim", 0) > 0:
             result[...] = result.flat[0] if result.size else 0
             return result
         sized = args[0] if result is None and args else result

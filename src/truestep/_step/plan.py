@@ -76,7 +76,7 @@ class StepPlan:
         self.steps = 0
         self.observed = Observed()
         # An adapter's losses that are modules, and whose state is put back with the model's.
-        self.losses: list[nn.Module] = []
+        self.loss_modules: list[nn.Module] = []
         # Whether the passes under way are a trial's, in which compiled code runs eagerly.
         self.in_trial = False
         # Whether an adapter knows that the function goes by row. That decides where too few rows fit for a trial.
@@ -130,7 +130,7 @@ class StepPlan:
 
     def layers(self, stage: nn.Module | None = None) -> list[nn.Module]:
         """The model's own modules as they are now, or those of one stage."""
-        found = all_modules([*self.layout._modules, *self.losses] if stage is None else [stage])
+        found = all_modules([*self.layout._modules, *self.loss_modules] if stage is None else [stage])
         return [layer for layer in found if id(layer) not in self._wrappers] if self._wrappers else found
 
     def renew(self) -> None:

@@ -59,11 +59,11 @@ def _read_by(function: Any) -> Iterator[tuple[object, object]]:
             bound.append(("self", function))
             call = getattr(type(function), "forward", type(function).__call__)
             function = getattr(function, "__wrapped__", call if isinstance(call, types.FunctionType) else None)
-    for name, value in bound:
-        yield name, value
+    for key, value in bound:
+        yield key, value
         if not issubclass(type(value), types.ModuleType):
             parts = value if type(value) is dict else getattr(value, "__dict__", {})
-            yield from (((name, part), parts[part]) for part in names if part in parts)
+            yield from (((key, part), parts[part]) for part in names if part in parts)
 
 
 @functools.lru_cache(maxsize=256)

@@ -58,6 +58,10 @@ class Embedded:
     Whatever else the loss embeds, with the model or with another encoder, runs `size` rows at a time.
     """
 
+    # The layers' modes as they were at the start, and whether the real model is under way.
+    _modes: list[bool]
+    _is_running: bool
+
     def __init__(
         self,
         model: nn.Module,
@@ -73,7 +77,7 @@ class Embedded:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # MatryoshkaLoss puts its own in between.
 
-    def forward(self, features: dict[str, Any], **options: Any) -> dict[str, Any]:
+    def forward(self, features: dict[str, Any], **options: Any) -> Any:
         if self._modes != [layer.training for layer in self._layers]:
             raise NotOnEmbeddings("changes the model's mode")
         for at, (column, versions, embedding) in enumerate(() if options else self._due):

@@ -56,7 +56,7 @@ class Embeddings(Objectives):
 
     def take_step(self, loss: WindowLoss, model: nn.Module, batches: list[Any], *, is_stock: bool) -> Report | None:
         step = loss.stepping.current()
-        step._plan.losses = losses_of(self.trainer)
+        step._plan.loss_modules = losses_of(self.trainer)
         self._require_alike(batches, step)
         self._model, self._batches, self._terms = model, batches, {}
         try:

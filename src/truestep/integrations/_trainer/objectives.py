@@ -26,7 +26,7 @@ from truestep.integrations._trainer.window import Window
 
 logger = logging.getLogger("truestep")
 TOPIC = "taking a Trainer's window in two passes"
-_POSITION = "truestep_position"
+_POSITION = "_truestep_position"
 
 
 class Objectives(abc.ABC):

@@ -64,7 +64,8 @@ class Grpo(Task):
         in_generations = sum(float(inputs.get(_ITEMS, 0)) for inputs in generated) / trainer.args.steps_per_generation
         self._items = self._tokens if trainer.loss_type == "bnpo" else in_generations
         # The tokens that get the entropy's bonus, and their mean entropy unless it is the logged one.
-        self._with_bonus, self._entropy = self._tokens, None
+        self._with_bonus = self._tokens
+        self._entropy: float | None = None
         return self._with_high_entropies(pieces, step, model) if trainer.top_entropy_quantile < 1 else pieces
 
     def _generate(self, batches: list[Any], step: Step) -> list[Any]:

@@ -134,9 +134,9 @@ class Task(abc.ABC):
 
         model.train()
         window = windows.of(pieces, step._plan.media)
-        found = step.evaluate(run, window).get("found")
+        found = step.evaluate(run, window)
         sizes = [int(self.counts(self.for_trl(piece))[""]) for piece in pieces]
-        return list(found.to(self.trainer.args.device).split(sizes)) if pieces else []
+        return list(found["found"].to(self.trainer.args.device).split(sizes)) if pieces else []
 
 
 def _own(tensor: Any, *_: object, **__: object) -> Any:

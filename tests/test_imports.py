@@ -42,7 +42,17 @@ LAYERS = [
     ),
     *(
         f"_step.{name}"
-        for name in ("results", "agreement", "state", "saved_masters", "plan", "switches", "observed", "options", "__init__")
+        for name in (
+            "results",
+            "agreement",
+            "state",
+            "saved_masters",
+            "plan",
+            "switches",
+            "observed",
+            "options",
+            "__init__",
+        )
     ),
     *("_step.objective", "_step.verdicts", "_step.clock", "_step.context"),
     *("_optimizers", "_frameworks"),

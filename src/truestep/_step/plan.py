@@ -116,9 +116,10 @@ class StepPlan:
         self.sharded_ids = {id(each.param) for each in gathered}
         # Also where the model may communicate past torch's dispatcher, as libraries for experts do.
         self.always_pads = any(each.is_in_unit or each.spread or each.sharded or each.partial for each in local_params)
-        self.always_pads |= bool(optimizer_engines(self.engines))
+        self.engine_holds_gradients = bool(optimizer_engines(self.engines))
+        self.always_pads |= self.engine_holds_gradients
         # Whether the gradients are all on the parameters, from where they can be set aside.
-        self.has_plain_gradients = len(self.watched_params) == len(self.params) and not optimizer_engines(self.engines)
+        self.has_plain_gradients = len(self.watched_params) == len(self.params) and not self.engine_holds_gradients
         watched = set(map(id, self.watched_params)) - self._in_units
         for layer in modules:
             renormalises = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
@@ -181,7 +182,7 @@ class StepPlan:
         self._opaque = [index for index in indices if dtensor.is_opaque(dtensor.local(self.params[index]))]
         self.overlaps &= not self._opaque
         narrow = [param for param in params if dtypes.kept(param).itemsize == 2]
-        self.in_16_bits = [] if optimizer_engines(self.engines) else narrow  # DeepSpeed adds up as it is configured.
+        self.in_16_bits = [] if self.engine_holds_gradients else narrow  # DeepSpeed adds up as it is configured.
         self.wholes = [placements[index].whole for index in indices]
         self.accumulated_by_autograd = [param for param in thawed if id(param) not in self._in_units]
         self.needs_every_backward = len(self.accumulated_by_autograd) < len(thawed)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from truestep._engines.base import optimizer_engines
 from truestep._step.plan import StepPlan
 from truestep.integrations._trainer.weights import Number, Weight
 
@@ -20,7 +19,7 @@ def can_be_shown(plan: StepPlan) -> bool:
     local_params = plan.layout._local.local_params
     is_plain = (each.is_in_unit or not (each.spread or each.sharded or each.partial) for each in local_params)
     has_sparse = any(each.sparse for each in local_params)
-    return all(is_plain) and not (has_sparse or plan.flat_units or optimizer_engines(plan.engines))
+    return all(is_plain) and not (has_sparse or plan.flat_units or plan.engine_holds_gradients)
 
 
 class WholeGradients:

@@ -19,8 +19,8 @@ TORCHRUN := GLOO_SOCKET_IFNAME=$(LOOPBACK) NCCL_SOCKET_IFNAME=$(LOOPBACK) OMP_NU
 	$(BIN)/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 # Each demo gets a folder of its own. ARGS adds options, as in `make demo ARGS="--data notes.txt"`.
 OUT := out/demo-$(shell date +%Y%m%d-%H%M%S)
-FINETUNE = examples/finetune.py --steps 10 --no-dropout --save-every 0
-# In MiB: room for half of a rank's rows, but not for all.
+FINETUNE = examples/finetune.py --batch 64 --steps 4 --no-dropout --save-every 0
+# In MiB: room for about half of the largest microbatch that a rank would choose.
 MEMORY_CAP ?= 1200
 
 .PHONY: help demo demo-compare test test-all test-gpu test-torch test-frameworks test-oldest-python lint bench sweep

@@ -77,7 +77,8 @@ def with_ranks_that_differ(**options):
     lengths = [*UNEVEN, *[20] * 4, 300, 5, 9, 7, *[20] * 4, 60, 60, 60, 60, 300, 5, 9]
     shapes, _ = train(lengths, fits=lambda shape: shape != (4, 60), **options)
     assert (1, 300) in shapes
-    assert not {(4, 300), (3, 300)} & set(shapes)
+    assert (4, 300) not in shapes
+    assert max(tokens(shapes[-2:])) <= 300  # A trial may run the last window's three rows together.
 
 
 def case_ranks_that_differ():

@@ -217,6 +217,47 @@ def case_dpo_that_cannot_be_cut_names_the_settings():
         dpo_trainers(DPOTrainer, extra={"step_options": {"split": Sequences()}})[1]()
 
 
+def case_dpo_blames_the_length_where_one_pair_does_not_fit():
+    for options in {"loss_type": "aot"}, {"use_weighting": True, **WITH_SFT}:
+        trainer = dpo_trainers(DPOTrainer, **options)[1]()
+        Fault(trainer.model.get_input_embeddings(), "forward", lambda _: dist.get_rank() == 1)
+        with pytest.raises(torch.OutOfMemoryError, match=r"^Trainer has run out of memory\. Lower max_length, or"):
+            trainer.train()
+
+
+def case_dpo_is_cut_without_a_trial_only_if_its_layers_are_known():
+    class Centred(torch.nn.Module):
+        def forward(self, states):
+            return states - states.mean(0) / 2
+
+    def on_one_pair(trainer):
+        Fault(trainer.model.get_input_embeddings(), "forward", lambda rows: rows > 2 and dist.get_rank() == 1)
+        trainer.train()
+        return trainer
+
+    stock, make = dpo_trainers(DPOTrainer)
+    windows, stock = windows_of(stock), Stock(stock)
+    stock.assert_followed_by(on_one_pair(make()), windows)
+    for name in ("model", "ref_model"):
+        trainer = dpo_trainers(DPOTrainer)[1]()
+        backbone = getattr(trainer, name).model
+        backbone.norm = torch.nn.Sequential(backbone.norm, Centred())
+        with pytest.raises(torch.OutOfMemoryError, match="Not even two rows fit"):
+            on_one_pair(trainer)
+
+
+def case_dpo_lets_a_subclass_that_is_listed_last_reach_the_other_ranks():
+    class Theirs(trl.DPOTrainer):
+        def _compute_loss(self, *args):
+            mean = self.accelerator.gather(torch.tensor([2.0 * dist.get_rank()], device=self.args.device)).mean()
+            return super()._compute_loss(*args) * mean  # Which is 1.
+
+    class Mine(DPOTrainer, Theirs):
+        pass
+
+    train_dpo(Mine, above=4, rows=make_pairs(2 * WINDOW))
+
+
 def assert_evaluates_as(stock, trainer, above):
     def evaluated(each):
         found = each.evaluate(each.train_dataset)
@@ -483,6 +524,12 @@ def case_sft_with_packed_batches():
     train_sft(**packing, **at_most(1))
 
 
+def case_sft_cuts_the_padding_of_a_pack_too():
+    trainer, _ = train_sft(above=30, packing=True, max_length=24, pad_to_multiple_of=64, rows=make_completions(60))
+    tokens = itertools.accumulate(window["input_ids"].numel() for window in windows_of(trainer))
+    assert [entry["num_tokens"] for entry in logs_of(trainer)] == list(tokens)
+
+
 def case_sft_with_other_losses():
     train_sft(loss_type="dft", **at_most(3))
     stock = make_trainer(trl.SFTTrainer, make_model("llama"), make_completions(22))
@@ -506,12 +553,20 @@ def case_sft_with_experts_is_cut_and_keeps_each_batchs_balance():
         stock.trainer.current_gradient_accumulation_steps = len(batches)
         return sum(stock.trainer.compute_loss(model, dict(batch), num_items_in_batch=items) for batch in batches), 1
 
-    for options in {}, {"padding_free": True, "max_length": None, "loss_type": "dft"}:
+    class Mine(SFTTrainer):
+        def compute_loss(self, *args, **options):
+            return super().compute_loss(*args, **options)
+
+    faint = {"router_aux_loss_coef": 1e-7}  # As a usual one is in 16 bits.
+    packed = {"padding_free": True, "max_length": None, "loss_type": "dft"}
+    for kind, options in (SFTTrainer, {}), (SFTTrainer, packed), (Mine, faint):
         stock = make_trainer(trl.SFTTrainer, make_experts(), make_completions(22), **options)
         windows, stock = batches_of(stock), Stock(stock)
         stock.oracle._loss = as_stock_accumulates
-        trainer = make_trainer(SFTTrainer, make_experts(), make_completions(22), **options)
-        shapes_run(trainer.model, above=26)
+        size = at_most(1) if kind is Mine else {}
+        trainer = make_trainer(kind, make_experts(), make_completions(22), **options, **size)
+        shapes_run(trainer.model, above=None if size else 26)
         trainer.train()
         stock.assert_followed_by(trainer, windows, logs=["aux_loss"])
-        assert_was_cut(trainer)
+        if not size:
+            assert_was_cut(trainer)

@@ -278,6 +278,13 @@ def test_packed_sequences_that_see_each_other_stay_together():
     Beside(Attending(careless=True), microbatch=200).refuses(packed(), "cannot cut between packed sequences")
 
 
+def test_padding_at_the_end_of_a_pack_does_not_hide_that_sequences_see_each_other():
+    batch = packed([70, 80, 60, 4])
+    batch["labels"][:, -4:] = -100
+    Beside(Attending(careless=True), microbatch=160).refuses(batch, "cannot cut between packed sequences")
+    Beside(microbatch=160).follow(batch)
+
+
 def test_a_long_row_spills_and_leaves_the_budget_alone():
     beside = Beside(fits=lambda rows, width: width <= 100)
     for retries in (1, 0):

@@ -244,8 +244,13 @@ class SequenceCutter(Cutter):
         for row in range(len(self.table.rows)):
             ends = self._ends(row)
             pairs += [(row, *ends[at : at + 3]) for at in range(0, len(ends) - 2, 2 if every else 1)]
-        # A sequence of one token, as padding is, has nothing to predict.
-        pairs.sort(key=lambda pair: (min(pair[2] - pair[1], pair[3] - pair[2]) < 2, pair[3] - pair[1]))
+
+        def price(pair: tuple[int, ...]) -> tuple[bool, bool, int]:
+            """Only what the second sequence predicts can show the first, and padding predicts nothing."""
+            row, start, middle, stop = pair
+            return self.table.lacks_labels(row, middle, stop), min(middle - start, stop - middle) < 2, stop - start
+
+        pairs.sort(key=price)
         return [
             ([_span(row, start, stop)], [_span(row, start, middle), _span(row, middle, stop)])
             for row, start, middle, stop in (sorted(pairs) if every else pairs[:1])

@@ -91,6 +91,13 @@ class TokenRows:
     def as_given(self) -> list[Piece]:
         return [self.whole(range(first, stop)) for first, stop in itertools.pairwise(self.firsts)]
 
+    def lacks_labels(self, row: int, start: int, stop: int) -> bool:
+        """Whether the batch says which tokens count, and none in these columns does."""
+        index = self.rows[row].batch
+        batch, place = self.batches[index], (row - self.firsts[index], slice(start, stop))
+        scored = (name for name in self.fields[index] if name in (*_LABELS, *_LOSS_MASKS))
+        return any((batch[name][place] == (IGNORED if name in _LABELS else 0)).all() for name in scored)
+
     def take(self, piece: Piece) -> Any:
         indices = {self.rows[row].batch for row in piece.rows}
         index, first = min(indices), self.firsts[min(indices)]

@@ -25,6 +25,7 @@ class Dpo(Task):
     """Every term is a mean over the window's pairs, but for "sft", which is one over its chosen tokens."""
 
     blocks = 2
+    methods = (*Task.methods, "compute_ref_log_probs")
 
     def by_example(self, inputs: Any) -> Any:
         """The two halves side by side, as views. Each has the pair's images."""
@@ -104,6 +105,9 @@ class Dpo(Task):
             return {}
         model = trainer.model if trainer.ref_model is None else trainer.ref_model
         return dict(zip(_REFERENCE, trainer.compute_ref_log_probs(model, inputs), strict=True))
+
+    def layers_of_reference(self) -> list[nn.Module]:
+        return [] if self.trainer.ref_model is None else list(self.trainer.ref_model.modules())
 
     @contextlib.contextmanager
     def given(self, reference: Mapping[str, torch.Tensor], inputs: Any) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from truestep.integrations._trl.task import Task, numbered, summed
 # The tokens of a whole generation on all ranks, which TRL passes in each of its batches.
 _ITEMS = "num_items_in_batch"
 _CLIPS = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
+_OF_A_TERM = ("get_off_policy_mask", "get_gamma_weights")
 _RATIOS = ("importance_sampling_ratio/mean", "raw_importance_sampling_ratio/mean")
 
 
@@ -27,6 +28,7 @@ class Grpo(Task):
     """TRL's own settings make a piece's loss its share of the window's, as a mean over its completions."""
 
     length_setting = "max_completion_length"
+    methods = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies", *_OF_A_TERM)
 
     @property
     def offloads(self) -> bool:
@@ -37,7 +39,7 @@ class Grpo(Task):
 
     def for_trl(self, piece: Any) -> Any:
         inputs = unsplit_pixel_values_by_grid(dict(piece["rows"]))
-        if "num_images" in inputs and not sum(inputs["num_images"]) and not len(inputs.get("pixel_values", [0])):
+        if inputs.get("num_images") and not sum(inputs["num_images"]) and not len(inputs.get("pixel_values", [0])):
             del inputs["pixel_values"]
         return inputs
 

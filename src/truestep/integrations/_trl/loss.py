@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
+from truestep._batch.sequences import traits_of
 from truestep._report import Report
 from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.weighing import Weighing
@@ -15,7 +17,8 @@ from truestep.integrations._trl import logs
 from truestep.integrations._trl.coupled import Coupled
 from truestep.integrations._trl.task import Task
 
-_OF_THE_LOSS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
+# Their layers treat each row by itself, but for BatchNorm.
+_LIBRARIES = ("torch.", "transformers.", "peft.", "deepspeed.", "bitsandbytes.")
 
 
 class TrlLoss(WindowLoss):
@@ -34,26 +37,40 @@ class TrlLoss(WindowLoss):
         # TRL's own only wrap stock's.
         is_stock = not task.offloads and not _is_overridden(self._trainer, "training_step", training_step.func)
         is_trls = is_stock and self._has_trls_loss()
-        has_batch_norm = any(isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) for layer in step._plan.layers())
-        step._plan.goes_by_row = is_trls and not has_batch_norm and self._trainer.compute_loss_func is None
+        step._plan.goes_by_row = is_trls and self._has_known_layers(step._plan.layers())
         self.stepping.start_training()
         pieces, report = task.start_window(batches, step, model), None
         if task.goes_by_example:
             self.weighing = (_Uncut if task.couplings() else _Known)(candidates=["rows"])
+        elif task.couplings() and not is_trls:  # In 16 bits, a trial could miss the routers' small term.
+            self.weighing = Weighing(candidates=[])
         self._entries: list[logs.Entry] = []
+        in_two_passes = True
         try:
             if task.couplings() and is_trls:
                 report = self._coupled.take_step(self, model, pieces, is_stock=True)
                 self._entries = self._coupled.entries() if report else []
+            in_two_passes = False
             report = report or super().take_step(functools.partial(self._microbatch, training_step), is_stock, pieces)
         except torch.OutOfMemoryError as error:  # Its cause is the Step's own.
-            raise torch.OutOfMemoryError(f"{self._what_to_lower()} {error.__cause__}") from error.__cause__
+            cause = error.__cause__ or error
+            raise task.out_of_memory(cause, is_whole=self.weighing.forbids_cuts and not in_two_passes) from cause
         task.end_window(logs.record(self._trainer, "train", self._entries, self.stepping.current().layout._control))
         return report
 
     def _has_trls_loss(self) -> bool:
         own = vars(self._trainer)
-        return not any(_is_overridden(self._trainer, name, own.get(name)) for name in _OF_THE_LOSS)
+        return not any(_is_overridden(self._trainer, name, own.get(name)) for name in self._task.methods)
+
+    def _has_known_layers(self, layers: list[nn.Module]) -> bool:
+        """In the model and its reference. A rotary embedding that goes by the width may go by the longest row."""
+        layers = [*layers, *self._task.layers_of_reference()]
+        is_known = self._trainer.compute_loss_func is None and not traits_of(layers).goes_by_width
+        return is_known and all(
+            str(kind.forward.__module__).startswith(_LIBRARIES)
+            and not issubclass(kind, nn.modules.batchnorm._BatchNorm)
+            for kind in set(map(type, layers))
+        )
 
     def _microbatch(self, training_step: Callable[..., object], piece: Any, num_items_in_batch: Any) -> object:
         plan = self.stepping.current()._plan
@@ -62,14 +79,6 @@ class TrlLoss(WindowLoss):
             self._entries = []
         with self._task.running(piece, self._entries if is_kept and plan.turn.real else []) as inputs:
             return training_step(inputs, num_items_in_batch)
-
-    def _what_to_lower(self) -> str:
-        """`auto_find_batch_size` goes by the first words."""
-        start, length = "Trainer has run out of memory.", self._task.length_setting
-        if not self.weighing.forbids_cuts:
-            return f"{start} Lower {length}, or per_device_train_batch_size if the batch could not be cut."
-        setting = "".join(f" with {each}" for each in self._task.couplings()[:1])
-        return f"{start} Lower per_device_train_batch_size or {length}: this loss{setting} needs each batch whole."
 
 
 def _is_overridden(trainer: Any, name: str, on_instance: object) -> bool:

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from truestep._batch.token_rows import OF_A_PACK
+from truestep._batch.sequences import traits_of
+from truestep._batch.token_rows import IGNORED, OF_A_PACK
 from truestep._compat import patch
 from truestep._reducers import Cat, Mean, Sum
 from truestep._step.step import Step
 from truestep.integrations import _counting
+from truestep.integrations._trainer.factors import names_in
 from truestep.integrations._trl.logs import TOKENS
 from truestep.integrations._trl.task import Task, summed
 
@@ -42,15 +44,28 @@ class Sft(Task):
         return {"": labels, "aux_loss": 1, TOKENS: tokens}
 
     def couplings(self) -> list[str]:
-        """TRL adds no balance to a loss that it takes from the logits."""
+        """TRL adds no balance to a loss that it takes from the logits, nor to a subclass's that never calls its own."""
         trainer = self.trainer
         is_smoothed = trainer.label_smoother is not None and trainer.args.loss_type == "nll"
-        return [] if is_smoothed or trainer.compute_loss_func is not None else super().couplings()
+        if is_smoothed or trainer.compute_loss_func is not None or not (found := super().couplings()):
+            return []
+        names = names_in([trainer.compute_loss], trainer)
+        return found if not names or "compute_loss" in names else []
 
     def start_window(self, batches: list[Any], step: Step, model: nn.Module) -> list[Any]:
         if self.couplings():
             self._labels, self._batches = summed(step, sum(self.counts(each)[""] for each in batches), len(batches))
-        return super().start_window(batches, step, model)
+        pieces = super().start_window(batches, step, model)
+        if self.couplings() or not any(map(self._is_packed, pieces)) or traits_of(step._plan.layers()).goes_by_width:
+            return pieces
+        return [self._with_short_padding(piece) if self._is_packed(piece) else piece for piece in pieces]
+
+    def _with_short_padding(self, piece: Any) -> Any:
+        """A row's padding is one sequence to TRL, and so could be the only one that does not fit."""
+        positions = piece["position_ids"]
+        is_blank = (piece["input_ids"] == self.trainer.data_collator.pad_token_id) & (piece["labels"] == IGNORED)
+        is_padding = is_blank.flip(1).cummin(1).values.flip(1)
+        return piece | {"position_ids": positions % (positions.masked_fill(is_padding, 0).max() + 1)}
 
     def to_join(self, fields: Mapping[str, torch.Tensor]) -> dict[str, Cat | Sum]:
         """The loss only adds them up, so a piece may be any part of a packed row."""

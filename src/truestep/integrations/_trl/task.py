@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from truestep._comm import c10d
-from truestep._compat import patch
+from truestep._compat import patch, wrap
 from truestep._reducers import Cat, Mean, Sum
 from truestep._step.step import Step
 from truestep.integrations import _counting
@@ -30,6 +31,8 @@ class Task(abc.ABC):
     goes_by_example: ClassVar[bool] = True
     # How many of the model's rows an example makes. TRL stacks them in as many blocks.
     blocks: ClassVar[int] = 1
+    # The trainer's methods that have a part in a piece's loss.
+    methods: ClassVar[tuple[str, ...]] = ("compute_loss", "_compute_loss", "_prepare_inputs")
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
@@ -88,14 +91,17 @@ class Task(abc.ABC):
             yield inputs
 
     def around_own_loss(self) -> contextlib.AbstractContextManager[object]:
-        """TRL's loss communicates only to log, and the ranks' pieces may differ in size. A subclass may need more."""
+        """TRL's loss communicates only to log, and the ranks' pieces may differ in size."""
         if not self._is_in_piece:
             return contextlib.nullcontext()
-        return patch(self.trainer.accelerator, gather=_own, gather_for_metrics=_own, reduce=_own)
+        return wrap(self.trainer.accelerator, gather=_own, gather_for_metrics=_own, reduce=_own)
 
     def reference(self, inputs: Any) -> Mapping[str, torch.Tensor]:
         """What the loss would compute with another model, for each example."""
         return {}
+
+    def layers_of_reference(self) -> list[nn.Module]:
+        return []
 
     def given(self, reference: Mapping[str, torch.Tensor], inputs: Any) -> contextlib.AbstractContextManager[Any]:
         """Yields the inputs with which the loss uses that instead."""
@@ -134,13 +140,26 @@ class Task(abc.ABC):
 
         model.train()
         window = windows.of(pieces, step._plan.media)
-        found = step.evaluate(run, window)
+        try:
+            found = step.evaluate(run, window)
+        except torch.OutOfMemoryError as error:
+            raise self.out_of_memory(error) from error
         sizes = [int(self.counts(self.for_trl(piece))[""]) for piece in pieces]
         return list(found["found"].to(self.trainer.args.device).split(sizes)) if pieces else []
 
+    def out_of_memory(self, cause: BaseException, *, is_whole: bool = False) -> torch.OutOfMemoryError:
+        """`auto_find_batch_size` goes by the first words."""
+        length, setting = self.length_setting, "".join(f" with {each}" for each in self.couplings()[:1])
+        advice = f"Lower {length}, or per_device_train_batch_size if the batch could not be cut."
+        if is_whole:
+            advice = f"Lower per_device_train_batch_size or {length}: this loss{setting} needs each batch whole."
+        return torch.OutOfMemoryError(f"Trainer has run out of memory. {advice} {cause}")
 
-def _own(tensor: Any, *_: object, **__: object) -> Any:
-    return tensor
+
+def _own(collective: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """A subclass that is listed after truestep's class also runs in here, and its loss may need the other ranks."""
+    is_trls = sys._getframe(1).f_globals.get("__name__", "").startswith("trl.trainer.")
+    return tensor if is_trls else collective(tensor, *args, **kwargs)
 
 
 def numbered(examples: int, **parts: Any) -> dict[str, Any]:

@@ -143,6 +143,17 @@ def test_only_a_language_model_is_trusted_with_a_fused_loss():
     assert read(loss, torch.tensor(5))[0] is None
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_microbatch_without_a_label_counts_for_nothing_though_it_is_offered_one(is_fused):
+    class Fused(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, terms: terms.sum() * 0), staticmethod(lambda *_: None)
+
+    terms, none, one = torch.ones(3, requires_grad=True), torch.tensor(0), torch.tensor(1)
+    loss = Fused.apply(terms) if is_fused else terms.sum() / one
+    mean = Reading(loss, Counts(1, none, none, one, one, True)).weight("read", 1.0, 1).of(loss)
+    assert (mean.total.item(), mean.count) == (loss.item(), 0)
+
+
 def test_a_mean_over_nothing_adds_nothing():
     logits = torch.randn(2, 4, requires_grad=True)
     mean = _counting.as_mean(cross_entropy(logits, torch.tensor([-100, -100])), torch.tensor(0))

@@ -79,7 +79,8 @@ class Reading:
             labels, other_labels = self._counts.labels.to(self._device), self._counts.other_labels.to(self._device)
             return torch.where(targets == other_labels, targets, labels)
         if self._is_fused or self._is_offered:
-            return self._counts.items
+            # A microbatch without a label is offered 1, and counts for nothing.
+            return self._counts.items * (self._counts.labels.to(self._counts.items.device) > 0)
         return next((count for term in self.terms if (count := term.count()) is not None), None)
 
     def certain(self) -> Count | None:
@@ -112,5 +113,6 @@ class Reading:
         assert number is not None
         if isinstance(number, torch.Tensor):
             number = number_of(number) if number.is_cpu else number.detach().to(device)
-        factor = counts.items.to(device) * (number > 0) if count == "read" and self._is_offered else number
-        return Weight(factor, number, void)
+        if count != "read" or not self._is_offered:
+            return Weight(number, number, void)
+        return Weight(counts.items.to(device) * (number > 0 if self._targets else 1), number, void)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from framework_setup import VOCABULARY, accelerate_as_on_gpus, collate, make_model, oracle_of, weights_of
+from framework_setup import VOCABULARY, accelerate_as_on_gpus, collate, make_model, oracle_of, summed, weights_of
 from on_trainer import FSDP, make_trainer
 
 from harness.faults import out_of_memory
@@ -133,6 +133,26 @@ def case_a_failed_trial_is_one_line():
         shapes, stock = train(UNEVEN * 2, model=model, loss=with_batch_widths, extra=trusting)
     assert shapes[-4:] == stock
     assert ["cannot trim the padding" in line.args[1] for line in lines] == [True] * (dist.get_rank() == 0)
+
+
+def case_a_label_that_is_predicted_from_leading_padding():
+    """Eager attention lets that padding see its whole row. Only one row has such a label, late and on one rank."""
+
+    def collator(rows):
+        batch = collate([{name: field.flip(0) for name, field in row.items()} for row in rows])
+        batch = {name: field.flip(1) for name, field in batch.items()}
+        return batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+    def as_given(model, rows):
+        parts = (summed(model, collator(rows[at : at + 4])) for at in range(0, len(rows), 4))
+        return map(sum, zip(*parts, strict=True))
+
+    rows, model = rows_of(UNEVEN * 3), make_model("llama", attn_implementation="eager")
+    for row in rows[:38] + rows[39:]:
+        row["labels"] = row["labels"].index_fill(0, torch.tensor(0), -100)
+    with warnings_logged() as lines:
+        train(rows=rows, model=model, collator=collator, loss=as_given)
+    assert ["cannot trim the leading" in line.args[1] for line in lines] == [True] * (dist.get_rank() == 0)
 
 
 def case_a_shape_that_fails_after_the_trials():

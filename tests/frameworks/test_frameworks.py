@@ -49,6 +49,7 @@ SLOW = {
 SLOW = {case for case in CASES if case.startswith("on_trainer") and case.partition(".")[2] in SLOW}
 SLOW.add("on_loaders.case_plugin_weighs_a_compiled_model_by_its_labels")
 SLOW |= {f"on_sequences.case_{name}" for name in ("real_lengths", "ranks_that_differ")}
+SLOW.add("on_sequences.case_a_label_that_is_predicted_from_leading_padding")
 SLOW.add("on_zero.case_sorted_rows_on_ranks_that_differ")
 SLOW |= {case for case in CASES if case.startswith("on_media") and case != "on_media.case_qwen"}
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]

@@ -198,6 +198,8 @@ def test_results_come_back_in_order_and_width(how, check_cuts):
         found = {"logits": logits, "labels": labels, "counted": logits[labels != -100]}
         if how != "came packed":
             found |= {"names": microbatch["name"], "shifted": logits[:, :-1, 0]}
+            if how == "right":
+                found["predicted"] = logits[:, :-1][microbatch["attention_mask"][:, 1:].bool()]
         return {name: Cat(value, local=name == "labels") for name, value in found.items()}
 
     step = Step(
@@ -213,6 +215,8 @@ def test_results_come_back_in_order_and_width(how, check_cuts):
         torch.testing.assert_close(found["logits"], wanted["logits"].cpu() * real[..., None].cpu())
         torch.testing.assert_close(found["counted"], wanted["counted"].cpu())
         assert torch.equal(found["labels"], batch["labels"])
+        if how == "right":
+            torch.testing.assert_close(found["predicted"], wanted["predicted"].cpu())
         if how != "came packed":
             assert found["names"] == batch["name"]
             torch.testing.assert_close(found["shifted"], (wanted["shifted"] * real[:, 1:] * real[:, :-1]).cpu())

@@ -16,6 +16,7 @@ from truestep._batch.token_rows import IGNORED, Piece, Row, ranges
 _SHARES: tuple[Callable[[Row], int], ...] = (
     lambda row: 1,
     lambda row: row.real,
+    lambda row: max(row.real - 1, 0),
     lambda row: row.labels,
     lambda row: row.later_labels,
 )

@@ -15,6 +15,8 @@ from truestep._batch.token_rows import Piece, TokenRows
 
 # At this width, attention that keeps its scores needs about as much memory as the rest of a layer.
 _SQUARE = 512
+# A row, and the columns at which a part of it starts and stops.
+_Span = tuple[int, int, int]
 
 
 class Change(enum.IntEnum):
@@ -26,6 +28,26 @@ class Change(enum.IntEnum):
     PACKING = 3
     # A row that came packed is cut.
     PARTING = 4
+
+    @property
+    def trims(self) -> bool:
+        return self in (Change.TRAILING, Change.LEADING)
+
+
+class Stakes(NamedTuple):
+    """The ways in which a change may matter more than where it was tried. It is tried again when one has doubled."""
+
+    width: float
+    # Of a row, which gains or loses that much padding.
+    share: float = 1.0
+    # It halves with each column of padding that stays, since a model may read only the next few.
+    closeness: float = 1.0
+    # These are 2 for a row with holes or a pack of several, and for a label that needs the padding or is dropped.
+    structure: float = 1.0
+    labels: float = 1.0
+
+    def raised_by(self, other: Stakes) -> Stakes:
+        return Stakes(*(new if new >= 2 * old else old for old, new in zip(self, other, strict=True)))
 
 
 class Costs(NamedTuple):
@@ -57,8 +79,8 @@ class SequenceCutter(Cutter):
         # The microbatches to be run, and the most tokens in one; 0 for no limit.
         self.pieces: list[Piece] = []
         self._budget = 0
-        # Whether the budget is the user's or an adapter's, and so holds for a trial too.
-        self.is_capped = False
+        # The user's or an adapter's limit, which holds for a trial too, unlike one that memory has set.
+        self.cap = 0
         # What `pair` is to show, and by their ids the microbatches that it has made.
         self.trying = Change.GROUPS
         self.tried: dict[int, tuple[Any, Piece]] = {}
@@ -125,38 +147,45 @@ class SequenceCutter(Cutter):
         at = grouping.best_parting([self._widths[row] for row in rows])
         return [self._trimmed(rows[:at]), self._trimmed(rows[at:])]
 
-    def changes(self, *, finest: bool = False) -> dict[Change, float]:
-        """What the plan does, or what a finer one might, each with the largest share of a row that it concerns."""
-        found = dict[Change, float]()
+    def changes(self, *, finest: bool = False) -> dict[Change, Stakes]:
+        """What the plan does, or what a finer one might, each with the most that is at stake in any row."""
+        found = dict[Change, Stakes]()
         if not self.sorts:
             is_packed = finest and any(len(self._ends(row)) > 2 for row in range(len(self.table.rows)))
             if is_packed or any(piece.width < self.table.rows[piece.rows[0]].width for piece in self.pieces):
-                found[Change.PARTING] = 1.0
+                found[Change.PARTING] = Stakes(self.width)
         for change in (Change.TRAILING, Change.LEADING) if self.sorts else ():
-            if moved := self._moved(change, finest=finest):
-                found[change] = moved[0][0]
+            if moved := self._telling(self._moved(change, finest=finest)):
+                found[change] = Stakes(*map(max, zip(*moved.values(), strict=True)))
         groups = {tuple(piece.rows) for piece in self.pieces}
         if groups != {tuple(piece.rows) for piece in self.table.as_given()} or (finest and len(self.table.rows) > 1):
-            found[Change.GROUPS] = 1.0
+            found[Change.GROUPS] = Stakes(self.width)
         if self._packs:  # It drops a row's first label, which only a causal model has no use for.
-            found[Change.PACKING] = 1.0 if any(row.labels > row.later_labels for row in self.table.rows) else 0.5
+            drops = any(row.labels > row.later_labels for row in self.table.rows)
+            found[Change.PACKING] = Stakes(self.width, structure=min(max(map(len, groups)), 2), labels=1 + drops)
         return found
 
-    def _moved(self, change: Change, *, finest: bool = False) -> list[tuple[float, Piece]]:
-        """Each row that gains or loses padding on that side, by what share of its width, the largest first."""
-        found = []
+    def _moved(self, change: Change, *, finest: bool = False) -> dict[_Span, Stakes]:
+        """Each row that gains or loses padding on that side. One that loses some is trimmed as far as it can be."""
+        found, is_leading = {}, change == Change.LEADING
         for piece in self.pieces:
             for index, start, width in zip(piece.rows, piece.starts, piece.lengths, strict=True):
-                if finest and not piece.packed:
-                    _, (start,), (width,), _ = self._trimmed([index])
-                given = self.table.rows[index].width
-                if columns := start if change == Change.LEADING else abs(given - start - width):
-                    found.append((columns / max(given, width), _span(index, start, start + width)))
-        return sorted(found, key=lambda entry: -entry[0])
+                row = self.table.rows[index]
+                if not piece.packed and (finest or (start > 0 if is_leading else start + width < row.width)):
+                    start, width = min(row.start, row.width - self._widths[index]), self._widths[index]
+                if columns := start if is_leading else abs(row.width - start - width):
+                    stays = row.start - start if is_leading else min(start + width, row.width) - row.stop
+                    share, closeness = columns / max(row.width, width), 0.5 ** min(stays, 64)
+                    stakes = Stakes(row.width, share, closeness, 2 - row.is_solid, 1 + row.reads_padding)
+                    found[index, start, start + width] = stakes
+        return found
+
+    def _telling(self, moved: dict[_Span, Stakes]) -> dict[_Span, Stakes]:
+        return {span: stakes for span, stakes in moved.items() if not self.is_mute[span[0]]} or moved
 
     def pair(self, size: int, *, turn: int | None) -> Pair:
-        """At a `size` of 3, or of 2 where memory is short. With no `turn`, all rows take part."""
-        if self.trying in (Change.TRAILING, Change.LEADING):
+        """At a `size` of 3, or of 2 where narrow rows must do. With no `turn`, all rows take part."""
+        if self.trying.trims:
             sides = self._paddings(self.trying, narrow=size < 3, every=turn is None)
         elif self.trying == Change.PARTING:
             sides = self._partings(every=turn is None)
@@ -185,42 +214,41 @@ class SequenceCutter(Cutter):
         return [is_told and not row.later_labels for row in self.table.rows]
 
     def _paddings(self, change: Change, *, narrow: bool, every: bool) -> list[tuple[list[Piece], list[Piece]]]:
-        """A row as it was given, and as it will run."""
-        moved, sides = [piece for _, piece in self._moved(change)], []
-        for piece in moved if every else sorted(moved, key=lambda piece: self.is_mute[piece.rows[0]])[:1]:
-            width = self.table.rows[piece.rows[0]].width
-            width = (
-                min(width, piece.width + self._multiple * ceil_div(piece.width, self._multiple)) if narrow else width
-            )
-            sides.append(([self._trimmed(piece.rows, width)], [piece]))
+        """Rows with their padding and without: the widest, or where they are `narrow` the first in each stake."""
+        moved, sides = self._moved(change), []
+        if not every and (moved := self._telling(moved)):
+            stakes = range(len(Stakes._fields) if narrow else 1)
+            moved = dict(max(moved.items(), key=lambda each: (each[1][at], each[1].share)) for at in stakes)
+        for row, start, stop in moved:
+            given, more = self.table.rows[row].width, ceil_div(stop - start, self._multiple) * self._multiple
+            width = min(given, stop - start + more) if narrow else given
+            first = max(stop - width, 0) if change == Change.LEADING else min(start, given - width)
+            sides.append(([_span(row, first, first + width)], [_span(row, start, stop)]))
         return sides
 
     def _groupings(self, size: int, *, every: bool) -> list[tuple[list[Piece], list[Piece]]]:
-        """Some neighbours together, and the same packed, or in two parts and another order."""
-        sides = []
-        for rows in self._neighbours(size, every=every):
-            whole = self._trimmed(rows) if self.sorts else self.table.whole(rows)
-            if self.trying == Change.PACKING:
-                parts = [self._packed(rows)]
-            elif self.sorts:
-                parts = [self._trimmed(each, whole.width) for each in (rows[1:], rows[:1])]
-            else:
-                parts = [self.table.whole(each) for each in (rows[:1], rows[1:])]
-            sides.append(([whole], parts))
-        if not sides and self.trying == Change.PACKING:
-            row = min(range(len(self._widths)), key=lambda row: (self.is_mute[row], self._widths[row]))
-            return [([self._trimmed([row])], [self._packed([row])])]
-        return sides
+        """Some neighbours together, padded or packed, and each of them alone."""
+        chosen = self._neighbours(size, every=every)
+        if self.trying == Change.PACKING:
+            chosen = chosen or [[min(range(len(self._widths)), key=lambda row: (self.is_mute[row], self._widths[row]))]]
+            return [([self._trimmed([row]) for row in rows], [self._packed(rows)]) for rows in chosen]
+        if not self.sorts:
+            return [([self.table.whole(rows)], [self.table.whole([row]) for row in rows]) for rows in chosen]
+        wholes = map(self._trimmed, chosen)
+        return [([whole], [self._trimmed([row], whole.width) for row in whole.rows[::-1]]) for whole in wholes]
 
     def _neighbours(self, size: int, *, every: bool) -> list[list[int]]:
-        """Rows that belong together mostly lie together. The narrowest cost least, and none may break the budget."""
-        widths = self._widths if self.sorts else [row.width for row in self.table.rows]
+        """Rows that belong together mostly lie together. The narrowest cost least, and none may break the cap."""
+        packs = self.trying == Change.PACKING
+        widths = self._lengths if packs else self._widths if self.sorts else [row.width for row in self.table.rows]
         spans = [(0, len(widths))] if self.sorts else list(itertools.pairwise(self.table.firsts))
 
-        def price(rows: Sequence[int]) -> tuple[bool, bool, int, int, int]:
-            tokens, facts = len(rows) * max(widths[row] for row in rows), [self.table.rows[row] for row in rows]
-            loses_nothing = self._packs and all(row.labels == row.later_labels for row in facts)
-            return 0 < self._budget < tokens, loses_nothing, sum(self.is_mute[row] for row in rows), -len(rows), tokens
+        def price(rows: Sequence[int]) -> tuple[int, ...]:
+            own, facts = [widths[row] for row in rows], [self.table.rows[row] for row in rows]
+            tokens = sum(own) if packs else len(own) * max(own)
+            dropped = min(sum(row.labels > row.later_labels for row in facts), 2) * packs
+            mute = sum(self.is_mute[row] for row in rows)
+            return 0 < self.cap < tokens, 0 < self._budget < tokens, -dropped, mute, -len(rows), tokens
 
         runs = [
             list(range(at, min(at + count, stop)))
@@ -233,10 +261,10 @@ class SequenceCutter(Cutter):
         chosen: list[list[int]] = []
         taken: set[int] = set()
         for rows in sorted(runs, key=price):
-            if taken.isdisjoint(rows) and (not chosen or (every and not price(rows)[0])):
+            if taken.isdisjoint(rows) and (not chosen or (every and not any(price(rows)[:2]))):
                 chosen.append(rows)
                 taken.update(rows)
-        return [] if chosen and self.is_capped and price(chosen[0])[0] else sorted(chosen)
+        return [] if chosen and price(chosen[0])[0] else sorted(chosen)
 
     def _partings(self, *, every: bool) -> list[tuple[list[Piece], list[Piece]]]:
         """The shortest two sequences that lie side by side, together and apart."""
@@ -260,7 +288,7 @@ class SequenceCutter(Cutter):
         """The first row so many times, in a shape that depends on nothing but the batch's and grows both ways."""
         if not self.rows:
             return []
-        width, most = self.table.rows[0].width, max(self._budget // 2, 1) if self.is_capped else 2**62
+        width, most = self.table.rows[0].width, max(self.cap // 2, 1) if self.cap else 2**62
         width = min(width, most, (count + 1) * self._multiple) if narrow else width
         return [self.table.take(Piece([0] * count, [0] * count, [width] * count))]
 

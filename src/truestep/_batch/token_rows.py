@@ -53,6 +53,8 @@ class Row(NamedTuple):
     later_labels: int
     # Whether it can do without a mask, as it must in a pack.
     is_solid: bool
+    # Whether a label lies on its padding, or is predicted from there.
+    reads_padding: bool
 
 
 def ranges(starts: Sequence[int], lengths: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -244,7 +246,8 @@ def _rows_of(batch: Mapping[str, Any], fields: Sequence[str], mask: str, index: 
     if POSITIONS in fields:
         positions = batch[POSITIONS].to(real.device)
         solid &= positions.ndim == 2 and ((positions.diff() == 1) | ~(inside[:, 1:] & inside[:, :-1])).all(1)
-    facts = torch.stack([starts, stops, real.sum(1), counted.sum(1), counted[:, 1:].sum(1), solid], dim=1)
+    counts = real.sum(1), counted.sum(1), counted[:, 1:].sum(1)
+    facts = torch.stack([starts, stops, *counts, solid, (needed & ~real).any(1)], dim=1)
     return [Row(index, width, *row) for row in facts.tolist()]
 
 

@@ -6,13 +6,13 @@ import contextlib
 import copy
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from truestep._batch.cutter import Pair
-from truestep._batch.sequence_cutter import Change
+from truestep._batch.sequence_cutter import Change, Stakes
 from truestep._batch.sequences import Refused
 from truestep._recovery.guard import Guard
 from truestep._step.run import Run
@@ -48,7 +48,7 @@ _WORDS = {
         f"Keep what belongs together in one row, pass a term that couples rows as objective=, or {_WITHOUT}.",
     ),
     Change.PACKING: (
-        "Between some padded rows and the same rows packed",
+        "Between some rows alone and the same rows packed",
         _CROSSES,
         "pack the rows",
         "Pass pack=False.",
@@ -132,9 +132,11 @@ def try_changes(fn: Callable[..., object], run: Run, cut: SequenceCut, guard: Gu
     reshapes = cut.cutter.sorts or Change.PARTING in changes
     may_mix = bool(untried) and reshapes and verdict.mixes_ranks is None and len(run.plan.layout._global.data) > 1
     is_first = any(change not in verdict.changes for change in untried)
+    sizes = [_size(change, changes[change], verdict.changes) if change in untried else 0 for change in Change]
     may_mix_anywhere, in_full, thorough, *due = run.maximum(
-        TOPIC, may_mix, cut.is_doubted and cut.has_new_params, is_first, *(change in untried for change in Change)
+        TOPIC, may_mix, cut.is_doubted and cut.has_new_params, is_first, *sizes
     )
+    cut.was_doubted |= cut.is_doubted
     trial, cut.is_doubted = _Trial(fn, run, guard), False
     if may_mix_anywhere:
         verdict.mixes_ranks = trial.mixes_ranks(cut)
@@ -145,11 +147,11 @@ def try_changes(fn: Callable[..., object], run: Run, cut: SequenceCut, guard: Gu
     cut.was_tried = True
     cut.was_tried_in_full |= bool(in_full)
     for change in (change for change in Change if due[change]):
-        finding = _of_change(trial, cut, change, None if in_full else 0, thorough=bool(thorough))
+        finding = _of_change(trial, cut, change, due[change], None if in_full else 0, thorough=bool(thorough))
         if finding.outcome == Outcome.UNTRIED and change == Change.GROUPS and run.plan.goes_by_row:
             finding = Finding(Outcome.SAME)
         if finding.outcome == Outcome.SAME and change in changes and cut.cutter.tried:
-            verdict.changes[change] = cut.cutter.width, changes[change]
+            verdict.changes[change] = verdict.changes.get(change, changes[change]).raised_by(changes[change])
         elif (
             finding.outcome == Outcome.UNTRIED and not run.maximum(TOPIC, change in changes.keys() - verdict.changes)[0]
         ):
@@ -161,13 +163,24 @@ def try_changes(fn: Callable[..., object], run: Run, cut: SequenceCut, guard: Gu
     cut.was_tried_in_full |= any(due) and not trial.had_gradients
 
 
-def _of_change(trial: _Trial, cut: SequenceCut, change: Change, turn: int | None, *, thorough: bool) -> Finding:
+def _size(change: Change, stakes: Stakes, tried: Mapping[Change, Stakes]) -> int:
+    """Of its `pair`. A row at its full width is costly, and only a new width or share calls for one."""
+    old = tried.get(change) if change.trims else None
+    return 3 if old is None or stakes.width >= 2 * old.width or stakes.share >= 2 * old.share else 2
+
+
+def _of_change(
+    trial: _Trial, cut: SequenceCut, change: Change, size: int, turn: int | None, *, thorough: bool
+) -> Finding:
     """If its passes were the first to show which results go by token, they have not been compared alike."""
     trial.change, trial.was_moot, cut.cutter.trying = change, False, change
     seen = copy.deepcopy(cut.verdict.results)
-    finding = trial.of(cut.cutter, 3, turn=turn, thorough=thorough)
+    finding = trial.of(cut.cutter, size, turn=turn, thorough=thorough)
     if finding.outcome.forbids_for_good and trial._any(seen != cut.verdict.results):
-        return trial.of(cut.cutter, 3, turn=turn, thorough=thorough)
+        finding = trial.of(cut.cutter, size, turn=turn, thorough=thorough)
+    if change.trims and size > 2 and turn is not None and finding.outcome == Outcome.SAME:
+        narrow = trial.of(cut.cutter, 2, turn=turn, thorough=False)
+        return narrow if narrow.outcome > Outcome.UNTRIED else finding
     return Finding(Outcome.SAME_VALUES) if trial.was_moot else finding
 
 

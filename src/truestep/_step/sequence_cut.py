@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from truestep._batch import forms, row_order
-from truestep._batch.sequence_cutter import Change, Costs, SequenceCutter, costs_of
+from truestep._batch.sequence_cutter import Change, Costs, SequenceCutter, Stakes, costs_of
 from truestep._batch.sequences import Refused, Sequences, Traits, traits_of
 from truestep._batch.sizer import Sizes
 from truestep._batch.token_rows import TokenRows
@@ -48,6 +48,8 @@ class SequenceCut(Cut):
         self.sequences = plan.options.split
         # Whether any rank regroups its rows, and whether a parameter was reached that no trial has judged.
         self.sorts = self.has_new_params = False
+        # Whether a trial has judged all of this batch's changes, because an attempt asked for it.
+        self.was_doubted = False
         # The tokens of the microbatch that ran out of memory: 0 if it cannot be cut, and None before a failure.
         self._failed: int | None = None
         self._failures = 0
@@ -75,9 +77,9 @@ class SequenceCut(Cut):
         costs = costs_under(plan, self._traits)
         is_free = not any(self._limits.values())
         cutter = self.cutter = SequenceCutter(self._table, sequences, costs, sorts=is_free, parts=is_free)
-        cutter.is_capped = not self.is_auto or sequences._ceiling > 0
+        cutter.cap = min(filter(None, [options.microbatch, sequences._ceiling]), default=0)
         found = 0 if self._limits["forbidden"] or not self.is_auto else self._sizes.tokens.size
-        count = cutter.needs(min(filter(None, [options.microbatch, found, sequences._ceiling]), default=0))
+        count = cutter.needs(min(filter(None, [cutter.cap, found]), default=0))
         self._own_count, changes = count, cutter.changes()
         is_cut = count > plan.allowed(len(self._table.batches) or 1) or Change.PARTING in changes
         checksum = zlib.crc32(repr(self._limits).encode())
@@ -91,7 +93,7 @@ class SequenceCut(Cut):
             "due": _NOW if self.is_doubted else self._urgency(changes),
         }
 
-    def _urgency(self, changes: Mapping[Change, float]) -> int:
+    def _urgency(self, changes: Mapping[Change, Stakes]) -> int:
         """Another rank, or a schedule, may have this one cut finer than it would."""
         if self.was_tried or not self._options.check_cuts or self._limits["forbidden"]:
             return 0
@@ -101,16 +103,14 @@ class SequenceCut(Cut):
             self._plan.layout._control.size > 1 and bool(self.untried(self.cutter.changes(finest=True)))
         )
 
-    def untried(self, changes: Mapping[Change, float]) -> list[Change]:
-        """Or tried where much less was at stake. A term that couples rows may also start after a warm-up."""
-        verdict = self.verdict
-
-        def is_due(change: Change, share: float) -> bool:
-            width, tried_share = verdict.changes.get(change, (0, 0.0))
-            is_stale = change in (Change.GROUPS, Change.PARTING) and (verdict.cuts + 1).bit_count() == 1
-            return is_stale or self.cutter.width >= 2 * width or share >= 2 * tried_share
-
-        return [change for change, share in changes.items() if is_due(change, share)]
+    def untried(self, changes: Mapping[Change, Stakes]) -> list[Change]:
+        """Or tried where much less was at stake. A term may also start after a warm-up."""
+        tried, is_stale = self.verdict.changes, (self.verdict.cuts + 1).bit_count() == 1 and not self._failures
+        return [
+            change
+            for change, stakes in changes.items()
+            if is_stale or change not in tried or tried[change].raised_by(stakes) != tried[change]
+        ]
 
     def why_not(self) -> Finding | None:
         return self.objection or self.verdict.forbidden
@@ -195,6 +195,7 @@ class SequenceCut(Cut):
         self._keep_sizes()
         self._sizes.tokens.failed(self.size, again=self._failures > 0)
         self._failures += 1
+        self.was_tried = False  # The next plan may change what this one left alone.
         return self._sizes.tokens.size
 
     @property
@@ -206,7 +207,7 @@ class SequenceCut(Cut):
         if not self._options.check_cuts or not self.is_ours or self.was_tried_in_full or not self.cutter.changes():
             return False
         self.has_new_params = not verdict.params.issuperset(params)
-        has_new_edges = bool(verdict.edges) and not self.was_tried and not set().union(*edges) <= verdict.edges
+        has_new_edges = bool(verdict.edges) and not self.was_doubted and not set().union(*edges) <= verdict.edges
         return self.has_new_params or has_new_edges
 
     def fitted(self, *, memory_tight: bool) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from truestep._batch.row_order import Seen
-from truestep._batch.sequence_cutter import Change
+from truestep._batch.sequence_cutter import Change, Stakes
 
 
 class Outcome(enum.IntEnum):
@@ -65,9 +65,9 @@ class Verdict:
     # What tried steps have reached: the indices of parameters, and the kinds of edges in the loss's graph.
     params: set[int] = field(default_factory=set)
     edges: set[tuple[str, str]] = field(default_factory=set)
-    # Under `Sequences`: the width and the share of a row at which each change was tried, whether the ranks exchange
-    # tokens, and what each `Cat` has looked like.
-    changes: dict[Change, tuple[int, float]] = field(default_factory=dict)
+    # Under `Sequences`: what was at stake where each change was tried, whether the ranks exchange tokens,
+    # and what each `Cat` has looked like.
+    changes: dict[Change, Stakes] = field(default_factory=dict)
     mixes_ranks: bool | None = None
     results: dict[str, Seen] = field(default_factory=dict)
     logged: set[Outcome] = field(default_factory=set)

@@ -144,8 +144,12 @@ def case_a_label_that_is_predicted_from_leading_padding():
         return batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
 
     def as_given(model, rows):
-        parts = (summed(model, collator(rows[at : at + 4])) for at in range(0, len(rows), 4))
-        return map(sum, zip(*parts, strict=True))
+        """Transformers' own mask in float64 would overflow its softmax, which is in fp32."""
+        batches = [collator(rows[at : at + 4]) for at in range(0, len(rows), 4)]
+        for batch in batches:
+            mask = batch["attention_mask"]
+            batch["attention_mask"] = (mask[:, None, None].expand(-1, 1, mask.size(1), -1).tril() - 1).double() * 1e30
+        return map(sum, zip(*(summed(model, batch) for batch in batches), strict=True))
 
     rows, model = rows_of(UNEVEN * 3), make_model("llama", attn_implementation="eager")
     for row in rows[:38] + rows[39:]:

@@ -94,14 +94,17 @@ def test_a_term_that_starts_in_a_step_with_another_trial():
     beside.refuses(padded([150, 3, 16, 5]), "cannot change the order")
 
 
-def test_rows_that_are_coupled_in_pairs():
+@pytest.mark.parametrize(
+    ("lengths", "prompts"), [([150, 5, 6, 7], "aabb"), ([150, 5, 6, 7, 140, 9, 30, 8], "abcdabcd")], ids=["near", "far"]
+)
+def test_rows_that_are_coupled_in_pairs(lengths, prompts):
     def loss(model, batch):
         logits, together = model(**batch), batch["prompt"][:, None] == batch["prompt"]
         return next_token(logits - (together.to(logits) @ logits[:, 0])[:, None], batch)
 
-    batch = padded([150, 5, 6, 7, 140, 9])
-    prompts = torch.arange(6).to(batch["labels"]) // 2
-    Beside(loss=loss).refuses(batch | {"prompt": prompts}, "cannot change the order")
+    batch = padded(lengths)
+    batch["prompt"] = batch["labels"].new_tensor(list(map(ord, prompts)))
+    Beside(loss=loss).refuses(batch, "cannot change the order")
 
 
 def test_a_pack_of_one_row_proves_nothing():

@@ -167,7 +167,7 @@ class SequenceCutter(Cutter):
 
     def _moved(self, change: Change, *, finest: bool = False) -> dict[_Span, Stakes]:
         """Each row that gains or loses padding on that side. One that loses some is trimmed as far as it can be."""
-        found, is_leading = {}, change == Change.LEADING
+        found, is_leading = dict[_Span, Stakes](), change == Change.LEADING
         for piece in self.pieces:
             for index, start, width in zip(piece.rows, piece.starts, piece.lengths, strict=True):
                 row = self.table.rows[index]
@@ -238,7 +238,7 @@ class SequenceCutter(Cutter):
         return [([whole], [self._trimmed([row], whole.width) for row in whole.rows[::-1]]) for whole in wholes]
 
     def _neighbours(self, size: int, *, every: bool) -> list[list[int]]:
-        """Rows that belong together mostly lie together. The narrowest cost least, and none may break the cap."""
+        """Rows that belong together lie together, or share a field's value. The narrowest cost least."""
         packs = self.trying == Change.PACKING
         widths = self._lengths if packs else self._widths if self.sorts else [row.width for row in self.table.rows]
         spans = [(0, len(widths))] if self.sorts else list(itertools.pairwise(self.table.firsts))
@@ -264,6 +264,12 @@ class SequenceCutter(Cutter):
             if taken.isdisjoint(rows) and (not chosen or (every and not any(price(rows)[:2]))):
                 chosen.append(rows)
                 taken.update(rows)
+        if self.sorts and self.trying == Change.GROUPS and runs:
+            rest = sorted(set(range(len(widths))) - taken, key=lambda row: (self.is_mute[row], widths[row]))
+            for rows in self.table.kin(rest):
+                if taken.isdisjoint(rows) and not price(rows)[0]:
+                    chosen.append(rows)
+                    taken.update(rows)
         return [] if chosen and price(chosen[0])[0] else sorted(chosen)
 
     def _partings(self, *, every: bool) -> list[tuple[list[Piece], list[Piece]]]:

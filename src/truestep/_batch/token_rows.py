@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -166,6 +166,16 @@ class TokenRows:
         batch, row = self.batches[self.rows[index].batch], index - self.firsts[self.rows[index].batch]
         filler: torch.Tensor = batch[name][row][batch[self._mask][row] == 0][-1].detach()
         return filler
+
+    def kin(self, order: Sequence[int]) -> Iterator[list[int]]:
+        """For each field with a number or a name for each row, the first two rows in `order` that share one."""
+        for field in self.joined.values():
+            values = field.tolist() if getattr(field, "ndim", 0) == 1 and not getattr(field, "is_sparse", 0) else field
+            if isinstance(values, list | tuple) and len(values) == len(self.rows):
+                firsts = dict[object, int]()
+                named = (row for row in order if isinstance(values[row], int | float | str))
+                pairs = ([firsts.setdefault(values[row], row), row] for row in named)
+                yield from itertools.islice((pair for pair in pairs if pair[0] != pair[1]), 1)
 
     @functools.cached_property
     def can_pack(self) -> bool:

@@ -347,6 +347,29 @@ def case_other_losses_run_whole():
         assert warning.call_count == (dist.get_rank() == 0)
 
 
+def case_losses_that_embed_in_their_own_way():
+    class Scaled(losses.CachedMultipleNegativesRankingLoss):
+        def embed_minibatch(self, *args, **kwargs):
+            embeddings, state = super().embed_minibatch(*args, **kwargs)
+            return embeddings * torch.arange(8), state
+
+    class Halved(losses.CachedGISTEmbedLoss):
+        def forward(self, features, labels):
+            return super().forward(features, labels) / 2
+
+    class Switching(Negatives):
+        def __init__(self, model):
+            super().__init__(model)
+            self.norms = [model[0].auto_model.embeddings.LayerNorm]
+
+        def forward(self, features, labels):
+            with mock.patch.object(self.norms[0], "eps", 1.0):
+                return super().forward(features, labels)
+
+    for make_loss in (Scaled, lambda model: Halved(model, make_model(seed=1)), Switching):
+        train_and_compare(make_loss, most=SIZE)
+
+
 def case_an_evaluation_that_does_not_fit_keeps_its_negatives():
     for make_loss in (Negatives, losses.CachedMultipleNegativesRankingLoss):
         model, options = make_model(), {"extra": {"eval_dataset": make_rows()}, "per_device_eval_batch_size": SIZE}

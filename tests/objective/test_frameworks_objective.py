@@ -134,3 +134,19 @@ def test_the_balance_is_that_of_one_forward(configured, keywords, lengths, optio
     report = Step(model, sgd(model.parameters()), **options)(causal_lm_loss(model), batch | keywords)
     oracle.follow(report, batch)
     oracle.assert_same_change(whole_weights(model), 1e-4)
+
+
+@needs_accelerate
+@pytest.mark.slow
+def test_a_balance_whose_weight_has_another_name():
+    import transformers
+
+    from truestep.integrations.transformers import causal_lm_loss
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    sizes |= {"kv_channels": 4, "num_local_experts": 4, "vocab_size": 12, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    model = transformers.JetMoeForCausalLM(transformers.JetMoeConfig(**sizes, aux_loss_coef=0.5))
+    oracle, batch = Oracle(model, loss=whole), padded(4, 0) | {"output_router_logits": True}
+    oracle.follow(Step(model, sgd(model.parameters()), microbatch=2)(causal_lm_loss(model), batch), batch)
+    oracle.assert_same_change(whole_weights(model), 1e-4)

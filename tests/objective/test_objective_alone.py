@@ -1,11 +1,13 @@
 """The two passes in one process: noise, state, precision, cost and misuse."""
 
+import contextlib
 import copy
+import types
 import weakref
 
 import pytest
 import torch
-from objective_cases import Encoder, Whole, contrast, take
+from objective_cases import Encoder, Whole, contrast, take, views
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
@@ -66,6 +68,108 @@ def test_dropout_under_inductor():
     assert_as_with_graphs_kept(
         lambda: mlp(nn.Dropout(0.3), nn.Linear(16, 16), nn.Dropout(0.3)), lambda m, x: m(x), torch.compile
     )
+
+
+def clamping(model, x):
+    model.scale.data.clamp_(max=1)
+    return model(x)
+
+
+def averaging(model, x):
+    model.centre.lerp_((output := model(x)).detach().mean(0), 0.3)
+    model.calls += 1
+    return output
+
+
+def keeping_a_tensor(model, x):
+    model.factor = model.scale.exp()
+    return model(x)
+
+
+def centring(model, rows):
+    model.centre = model.centre.lerp(rows.detach().mean(0), 0.5)
+    model.calls += 1
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("values", "of_rows"),
+    [
+        (clamping, lambda model, rows: rows * model.scale),
+        (averaging, lambda model, rows: (rows - model.centre) / model.calls),
+        (keeping_a_tensor, lambda model, rows: rows * model.factor),
+        (lambda model, x: (model(x) - model.centre) / (1 + model.calls), centring),
+        (averaging, centring),
+    ],
+    ids=["a clamped weight", "an average", "a tensor with a graph", "set by the objective", "set by both"],
+)
+def test_the_objective_comes_after_all_forwards(values, of_rows):
+    model, plain = mlp(), mlp()
+    for each in (model, plain):
+        each.scale, each.calls = nn.Parameter(torch.tensor(1.5)), 0
+        each.scale.register_hook(lambda gradient: gradient / 4)  # It runs once.
+        each.register_buffer("centre", torch.zeros(4))
+    step, optimizer = Step(model, sgd(model.parameters()), microbatch=2), sgd(plain.parameters())
+    for _ in range(3):
+        step(lambda x: {"rows": Cat(values(model, x))}, X, objective=lambda w: of_rows(model, w["rows"]).cos().mean())
+        optimizer.zero_grad()
+        of_rows(plain, torch.cat([values(plain, x) for x in X.chunk(4)])).cos().mean().backward()
+        optimizer.step()
+    torch.testing.assert_close((model.state_dict(), model.calls), (plain.state_dict(), plain.calls))
+
+
+def test_a_queue_of_keys_takes_no_graph():
+    def objective(whole):
+        loss = (whole["rows"] @ model.queue.clone().T).logsumexp(1).mean()
+        model.queue[:] = whole["keys"].tanh()
+        return loss
+
+    model = mlp()
+    model.queue = torch.zeros(8, 4)
+    step = Step(model, sgd(model.parameters()), microbatch=2)
+    for _ in range(2):
+        keys = model(X).detach()
+        step(lambda x: {"rows": Cat(model(x)), "keys": Cat(model(x).detach())}, X, objective=objective)
+        assert not model.queue.requires_grad
+        torch.testing.assert_close(model.queue, keys.tanh())
+
+
+def test_a_context_that_draws_noise():
+    @contextlib.contextmanager
+    def noisy(x):
+        yield x.add_(torch.randn(x.shape))
+
+    model, plain = mlp(), mlp()
+    torch.manual_seed(1)
+    step = Step(model, sgd(model.parameters()), microbatch=2)
+    step(lambda x: {"rows": Cat(model(x))}, X, objective=negatives, context=noisy)
+    torch.manual_seed(1)
+    with_graphs_kept(plain, lambda model, x: model(x + torch.randn(x.shape)), 4)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_weight_that_the_first_function_returns_allows_a_cut():
+    def values(net, batch):
+        rows = len(batch["tokens"])
+        if rows > 2 and net is model:
+            raise out_of_memory()
+        return views(net, batch) | {"log_scale": Mean(net.log_scale * rows, rows)}
+
+    def objective(_, whole):
+        return contrast(types.SimpleNamespace(log_scale=whole["log_scale"]), whole)
+
+    model, batch = Encoder(), make_batch(7)
+    oracle, step = Whole(model, (values, objective)), Step(model, sgd(model.parameters()))
+    oracle.follow(step(lambda rows: values(model, rows), batch, objective=lambda whole: objective(None, whole)), batch)
+    oracle.assert_same_change(whole_weights(model), 1e-4)
+
+
+def test_a_forward_that_retains_a_gradient():
+    def values(model, x):
+        (output := model(x)).retain_grad()
+        return output
+
+    assert_as_with_graphs_kept(mlp, values)
 
 
 def test_a_forward_that_differentiates():
@@ -212,6 +316,7 @@ def test_nothing_to_step_on():
         (lambda out: {"rows": Cat(out)}, lambda whole: whole["rows"], "one real number"),
         (lambda out: {"rows": Cat(out)}, lambda whole: 1.0, "must return a scalar tensor"),
         (lambda out: {"rows": Cat(out)}, lambda whole: whole["rows"].detach().sum(), "has no gradient"),
+        (lambda out: {"rows": Cat(out)}, lambda whole: whole["rows"].sum().backward(), "calls backward"),
         (lambda out: {"rows": Sum(out)}, negatives, "different shapes"),
         (lambda out: Mean(out.sum(), 1) + Mean(out.sum(), 2), None, "objective="),
         (lambda out: 0.5 * Mean(out.sum(), 1), None, "objective="),

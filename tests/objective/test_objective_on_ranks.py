@@ -1,5 +1,6 @@
 """An objective of the whole batch is one process's on two ranks, at any cut and after any failure."""
 
+import itertools
 import random
 
 import pytest
@@ -60,15 +61,11 @@ def test_a_temperature_under_hsdp():
 def under_fsdp1_or_a_pipeline():
     for microbatch in ("auto", 2):
         exact("fsdp1 original", ["dice"], microbatch)
-    setup = layouts.build("fsdp1 original", Encoder())
-    with pytest.raises(ValueError, match="uses 'log_scale', which is sharded"):
-        take(
-            Step(setup.model, sgd(setup.parameters()), microbatch=2),
-            "negatives",
-            setup.model,
-            setup.modules[0],
-            make_batch(4),
-        )
+    for layout, microbatch in itertools.product(("fsdp1 original", "fsdp1 flat", "fsdp1 no shard"), (2, 4)):
+        setup = layouts.build(layout, Encoder())
+        step = Step(setup.model, sgd(setup.parameters()), microbatch=microbatch)
+        with pytest.raises(ValueError, match=r"uses 'log_scale', which is sharded|shape \[1\] that FSDP1 holds"):
+            take(step, "negatives", setup.model, setup.modules[0], make_batch(4))
     setup = layouts.build("1f1b")
     with pytest.raises(ValueError, match="cannot run under a Pipeline"):
         take(Step(setup.model, sgd(setup.parameters()), layout=setup.layout()), "dice", None, None, make_batch(4))

@@ -9,7 +9,7 @@ import random
 import sys
 import types
 from collections import UserDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -166,6 +166,27 @@ class Snapshot:
         if attributes_changed or containers_changed:
             self._remove_new_hooks()
         return any(changed)
+
+    def redo(self, earlier: Mapping[nn.Module, dict[str, Any]]) -> None:
+        """After it has been undone: put back its tensors and containers, and the attributes that were set since the
+        layers had those of `earlier`. The others, which engines count in, and all hooks stay as they are.
+        """
+        self.tensors.put_back()
+        for container, items in self._containers.values():
+            _refill(container, items)
+        for array, values in self._arrays:
+            array[...] = values
+        found = set(map(id, self._found))
+        for layer, now in zip(self._layers, self._attributes, strict=True):
+            then = earlier.get(layer, {})
+            is_set = {name for name, value in now.items() if name not in then or then[name] is not value}
+            vars(layer).update({name: value for name, value in now.items() if name in is_set or id(value) in found})
+
+    def has_new_floats(self, earlier: Snapshot) -> bool:
+        """Whether the layers keep such a tensor that they did not keep then, other than as a buffer."""
+        buffers = (self._found[index] for indices in self._buffers.values() for index in indices)
+        known = set(map(id, itertools.chain(earlier._found, buffers)))
+        return any(id(tensor) not in known and tensor.is_floating_point() for tensor in self._found)
 
     def restore_buffers(self) -> None:
         """Only those, and their layers' attributes, which describe a cache such as that of rotary embeddings."""

@@ -54,6 +54,12 @@ class WatchedTensors:
             alias = dtensor.local(tensor).data if kept is None else kept.alias
             self._kept[index] = _Kept(alias, alias.clone() if copy else None)
 
+    def detach(self) -> None:
+        """From the graph of what was written into them."""
+        for tensor in self._tensors:
+            if tensor.grad_fn is not None and tensor._base is None:
+                tensor.detach_()
+
     def before_write(self, storage: int) -> list[object]:
         """Copy the tensors that lie in the storage at this address. Returns their keys."""
         if self._by_storage is None:

@@ -31,32 +31,38 @@ def run(
     plan: StepPlan,
     passes: Passes,
     early: Reducer | None = None,
-    before: Callable[[], None] = lambda: None,
+    after: Callable[[], None] = lambda: None,
 ) -> None:
     """Call `fn` on each microbatch, and backward on each loss.
 
-    `early` may start in the last backward. `before` is called once the engines are set up.
+    `early` may start in the last backward. `after` is called once padding is undone, with the engines still set up.
     """
-    call_log = passes.call_log
-    with _keeping_long_sums(plan, passes, len(microbatches)) as long, _driving_engines(plan, long), passes.attempt():
-        if plan.pipeline is not None:
-            _run_schedule(plan.pipeline, fn, list(map(plan.media.collated, microbatches)), plan, passes)
-            return
-        before()
-        calls_before = len(call_log.calls)
-        for index, microbatch in enumerate(microbatches):
-            call_log.check()
-            is_quiet = len(call_log.calls) == calls_before and not call_log.reached_outside
-            if index >= max(passes.real, 1) and is_quiet and not (plan.always_pads or plan.needs_last_turn):
-                return  # Padding is only there to answer collectives.
-            last, plan.turn = index == len(microbatches) - 1, passes.turn(index, len(microbatches))
-            for engine in plan.engines:
-                engine.before_microbatch(last=last)
-            # Until a context has been left once, there is no telling whether it communicates after the backward.
-            may_start = last and not long and (index > 0 or passes.context is None)
-            overlapping = functools.partial(_overlapping, early if may_start else None, call_log, calls_before)
-            with label("microbatch", index), passes.around_microbatch(plan.media.collated(microbatch), index) as given:
-                _run_one(fn, given, index, plan, passes, overlapping)
+    with _keeping_long_sums(plan, passes, len(microbatches)) as long, _driving_engines(plan, long):
+        with passes.attempt():
+            if plan.pipeline is not None:
+                _run_schedule(plan.pipeline, fn, list(map(plan.media.collated, microbatches)), plan, passes)
+            else:
+                _run_loop(fn, microbatches, plan, passes, None if long else early)
+        after()
+
+
+def _run_loop(
+    fn: Callable[..., object], microbatches: Sequence[Any], plan: StepPlan, passes: Passes, early: Reducer | None
+) -> None:
+    call_log, calls_before = passes.call_log, len(passes.call_log.calls)
+    for index, microbatch in enumerate(microbatches):
+        call_log.check()
+        is_quiet = len(call_log.calls) == calls_before and not call_log.reached_outside
+        if index >= max(passes.real, 1) and is_quiet and not (plan.always_pads or plan.needs_last_turn):
+            return  # Padding is only there to answer collectives.
+        last, plan.turn = index == len(microbatches) - 1, passes.turn(index, len(microbatches))
+        for engine in plan.engines:
+            engine.before_microbatch(last=last)
+        # Until a context has been left once, there is no telling whether it communicates after the backward.
+        may_start = last and (index > 0 or passes.context is None)
+        overlapping = functools.partial(_overlapping, early if may_start else None, call_log, calls_before)
+        with label("microbatch", index), passes.around_microbatch(plan.media.collated(microbatch), index) as given:
+            _run_one(fn, given, index, plan, passes, overlapping)
 
 
 def _run_one(

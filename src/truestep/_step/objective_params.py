@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map_only
 from truestep._layout.sync import wrapper_reductions
 from truestep._step.plan import StepPlan
 from truestep._torch import dtensor
-from truestep._torch.graph import nodes_behind
+from truestep._torch.graph import leaves_behind
 
-_REMEDY = "Use it in the first function, and return it there as Mean(value, 1) if the objective needs it."
+_REMEDY = "Use it in the first function, and if the objective needs it, return Mean(value * rows, rows) there."
 
 
 class ObjectiveParams(TorchFunctionMode):
@@ -53,10 +53,12 @@ class ObjectiveParams(TorchFunctionMode):
         # An attribute, or a write such as a clamp, is of the parameter itself.
         is_attribute = func.__name__ in ("__get__", "__set__") and name not in ("T", "mT")
         kept = int(is_attribute or (name.endswith("_") and not name.endswith("__")))
-        rest, kwargs = tree_map_only(nn.Parameter, self._whole, (args[kept:], kwargs or {}))
+        rest, kwargs = tree_map_only(torch.Tensor, self._whole, (args[kept:], kwargs or {}))
         return func(*args[:kept], *rest, **kwargs)
 
     def _whole(self, param: torch.Tensor) -> torch.Tensor:
+        if self._plan.flat_units and self._is_flat(param._base):
+            raise ValueError(f"The objective uses a parameter of shape {list(param.shape)} that FSDP1 holds. {_REMEDY}")
         if id(param) not in self._plan.sharded_ids:
             return param
         index = self._index[id(param)]
@@ -66,11 +68,29 @@ class ObjectiveParams(TorchFunctionMode):
             self._gathered[index] = dtensor.gathered(param).requires_grad_(param.requires_grad)
         return self._gathered[index]
 
+    def _is_flat(self, base: torch.Tensor | None) -> bool:
+        """FSDP1 leaves views of such a parameter in the layers."""
+        is_trained = isinstance(base, nn.Parameter) and base.requires_grad
+        return is_trained and (id(base) in self._plan.sharded_ids or id(base) not in self._index)
+
+    def has(self, leaf: torch.Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) or any(leaf is whole for whole in self._gathered.values())
+
+    @staticmethod
+    @contextlib.contextmanager
+    def without_hooks(params: list[tuple[int, torch.Tensor]]) -> Iterator[None]:
+        """They run when `terms` hands the gradients on."""
+        with contextlib.ExitStack() as stack:
+            for hooks in filter(None, (leaf._backward_hooks for _, leaf in params)):
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+            yield
+
     def behind(self, loss: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
         """The trained parameters that `loss` depends on, each with the leaf that stands for it."""
         stand_ins = {id(leaf): index for index, leaf in self._gathered.items()}
         found = []
-        for leaf in (node.variable for node in nodes_behind(loss) if node.name().endswith("AccumulateGrad")):
+        for leaf in leaves_behind(loss):
             index = stand_ins.get(id(leaf), self._index.get(id(leaf)))
             if index is None and isinstance(leaf, nn.Parameter):
                 raise ValueError(

@@ -13,9 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from truestep._batch import tree
 from truestep._comm.checksums import zero_sum_weight
+from truestep._compat import wrap
 from truestep._layout.reducer import Reducer
 from truestep._recovery.common_noise import common_noise
 from truestep._recovery.guard import Failure
@@ -36,17 +39,21 @@ from truestep._step.totals import Flags, Totals
 from truestep._step.verdicts import Finding, Outcome
 from truestep._step.whole_values import Key, Replay, Values
 from truestep._torch.autocast import without_autocast
-from truestep._torch.graph import nodes_behind
+from truestep._torch.graph import leaves_behind, nodes_behind
 from truestep._torch.profiler import label
 
 # Beyond this, the pass without gradients is taken to run other kernels, which may also draw other noise.
 _SAME_KERNELS = 1e-4
 # Code that differentiates in its forward, or an objective that cannot take a gradient for one of its values.
-_NEEDS_GRAPH = re.compile("requires? grad|not differentiable|derivative for")
+_NEEDS_GRAPH = re.compile("requires?[ _]grad|not differentiable|derivative for")
 _NOT_REPLAYED = (
     "The function gave other values the second time, with the model, the batch and the global generators as they had "
     "been, so the objective's gradient does not belong to them. Draw its noise from torch's global generator, or "
     "before the step, and keep its state in the model."
+)
+_OWN_BACKWARD = (
+    "The objective calls backward() itself, or from a hook, and that gradient would be lost or counted once for each "
+    "rank. Return the whole loss, and checkpoint the part that needs the memory."
 )
 _DIFFERS = (
     "The objective has different values on different ranks. It must depend on nothing that is a rank's own: return "
@@ -59,7 +66,7 @@ _NOT_JOINED = (
 
 
 class NotReplayed(ValueError):
-    pass
+    """The gradient cannot be had from the values. An adapter may still run the loss as it is."""
 
 
 class TwoPasses(Run):
@@ -114,7 +121,9 @@ class TwoPasses(Run):
         # The slots through which some objective sends a gradient, on any rank.
         self._used: set[str] = set()
         self._replay: Replay | None = None
-        self._loss_sum: Any = 0.0
+        self._wants_graph = False
+        # What the objectives returned.
+        self._losses = LocalResults(self._layout)
         self._metrics: list[Mapping[str, Any]] = []
 
     def _group_of(self, index: int) -> int:
@@ -122,22 +131,10 @@ class TwoPasses(Run):
 
     def train(self, call_log: CallLog, early: Reducer | None) -> None:
         """One attempt, up to the reduction."""
-        plan = self.plan
         self._start()
-        values, noise, _ = self._collect(call_log) if self._are_two else (None, [], None)
-        if values is not None:
-            after = self.random_state()
-            plan.require_kept(self.put_back(), "The objective's second pass cannot be run")
-            after.restore()
-            self._replay = Replay(values)
+        noise, redo = self._first_pass(call_log) if self._are_two else ([], None)
         cut, passes = self.start_attempt(call_log, self._take_slots)
         self._passes, passes.before_backward = passes, self._loss_of
-
-        def before() -> None:
-            nonlocal after
-            if values is not None:
-                self._differentiate(values)
-                after = self.random_state()
 
         def forward(microbatch: Any) -> object:
             for state in noise[passes.place.index :][:1]:
@@ -145,20 +142,53 @@ class TwoPasses(Run):
             return self._objective.values(microbatch)
 
         try:
-            microbatches.run(forward, cut, plan, passes, early, before)
+            microbatches.run(forward, cut, self.plan, passes, early)
         finally:
             del self._passes
             self._gradients, self._slots = {}, {}
         self._params.add_to_shards()
         self.reached_too = self._params.reached
         self.cut.put_in_order(self.results.joined)
-        if values is not None:
-            after.restore()
+        if redo is not None:
+            redo()
 
-    def _collect(self, call_log: CallLog) -> tuple[Values, list[RandomState], Passes]:
-        """The first pass. Also returns the random state before each forward."""
-        plan, noise = self.plan, list[RandomState]()
-        keeps_graph = self.training and self._keeps_graph
+    def _first_pass(self, call_log: CallLog) -> tuple[list[RandomState], Callable[[], None]]:
+        """With the objective, which finds the model as the forwards leave it. Both are then undone.
+
+        Returns the random state before each forward, and a function that leaves all as the objective did.
+        """
+        plan, attributes = self.plan, dict[nn.Module, dict[str, Any]]()
+
+        def differentiate(values: Values, passes: Passes) -> None:
+            for snapshot in self._snapshots:
+                snapshot.notice_writes()
+            plan.require_kept(self._snapshots, "The objective's second pass cannot be run")
+            attributes.update({layer: vars(layer).copy() for layer in plan.layers()})
+            with torch.enable_grad():
+                self._differentiate(values, passes)
+            self._replay = Replay(values)
+
+        noise = self._collect(call_log, differentiate)
+        self._snapshots[0].notice_writes()
+        self._snapshots[0].tensors.detach()  # Every float was taken to have a gradient, also a key for a queue.
+        state, random_state = self.snapshot(plan.layers()), self.random_state()
+        # The objective may have read one, and missed its gradient.
+        self._wants_graph = state.has_new_floats(self._snapshots[0])
+        if self._keeps_graph:  # The wrappers expect the backwards.
+            plan.clear_gradients()
+            plan.reset_engines()
+            plan.enforce_dtypes()
+        self.put_back()
+
+        def redo() -> None:
+            state.redo(attributes)
+            random_state.restore()
+
+        return noise, redo
+
+    def _collect(self, call_log: CallLog, then: Callable[[Values, Passes], None]) -> list[RandomState]:
+        """Run the forwards alone. Returns the random state before each."""
+        noise, keeps_graph = list[RandomState](), self.training and self._keeps_graph
         values = Values(may_have_gradients=not keeps_graph)
 
         def take(results: LocalResults, result: object, real: bool) -> tuple[None, float]:
@@ -176,12 +206,8 @@ class TwoPasses(Run):
 
         cut, passes = self.start_attempt(call_log, take)
         with label("first_pass"), torch.no_grad():
-            microbatches.run(forward, cut, plan, passes)
-        if keeps_graph:  # The wrappers expect the backwards.
-            plan.clear_gradients()
-            plan.reset_engines()
-            plan.enforce_dtypes()
-        return values, noise, passes
+            microbatches.run(forward, cut, self.plan, passes, after=lambda: then(values, passes))
+        return noise
 
     def _take_slots(self, results: LocalResults, result: object, real: bool) -> tuple[torch.Tensor | None, float]:
         self._slots, metrics = slots_of(result, self._layout._global.data)
@@ -194,7 +220,7 @@ class TwoPasses(Run):
         if self._replay is None:
             values, self._gradients = Values(), {}
             values.add(group, index, slots if real else {})
-            self._differentiate(values)
+            self._differentiate(values, self._passes)
         elif real:
             self._replay.add(group, index, slots)
         terms = self._params.terms()
@@ -207,27 +233,37 @@ class TwoPasses(Run):
                     terms.append((value * 0).real.sum())
         return self.note_loss(sum(terms[1:], terms[0]) if terms else None, real)
 
-    def _differentiate(self, values: Values) -> None:
+    def _differentiate(self, values: Values, passes: Passes) -> None:
         """Run the objectives, one at a time, and keep their gradients, at the loss scale."""
-        with self._in_objective(self._passes):
+        with self._in_objective(passes):
             for group, whole in values.whole(self._ranks, self._layout._copies.device, self._in_order).items():
                 self._differentiate_one(
                     group, whole, {at: leaf for at, leaf in values.leaves.items() if at[0][0] == group}
                 )
-        values.leaves = {}
+        while values.leaves:  # What the objective has kept of them is a constant from now on.
+            values.leaves.popitem()[1].requires_grad_(False)
 
     def _differentiate_one(
         self, group: int, whole: dict[str, Any], leaves: Mapping[tuple[Key, int | None], torch.Tensor]
     ) -> None:
-        if (loss := self.take(self.results, self._call(group, whole), True)[0]) is None:
-            return
-        params = self._params.behind(loss)
-        self._used |= _names_behind(loss, whole)
-        inputs = [*leaves.values(), *(leaf for _, leaf in params)]
-        with without_autocast():
-            gradients = torch.autograd.grad(loss, inputs, allow_unused=True) if inputs else ()
+        def guarded(backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+            reached = leaves_behind(tensors) if kwargs.get("inputs") is None else tree_leaves(kwargs["inputs"])
+            if any(self._params.has(leaf) or any(leaf is own for own in leaves.values()) for leaf in reached):
+                raise NotReplayed(_OWN_BACKWARD)
+            backward(tensors, *args, **kwargs)
+
+        with wrap(torch.autograd, backward=guarded):
+            if (loss := self.take(self._losses, self._call(group, whole), True)[0]) is None:
+                return
+            params, own = self._params.behind(loss), set(map(id, leaves.values()))
+            self._used |= _names_behind(loss, whole)
+            # So that all hooks run: a gradient cache of the user's own starts its second pass from one.
+            others = [leaf for leaf in leaves_behind(loss) if id(leaf) not in own and not self._params.has(leaf)]
+            inputs = [*leaves.values(), *(leaf for _, leaf in params), *others]
+            with without_autocast(), self._params.without_hooks(params):
+                gradients = torch.autograd.grad(loss, inputs, allow_unused=True) if inputs else ()
         self._gradients |= {at: each for at, each in zip(leaves, gradients, strict=False) if each is not None}
-        for (index, _), gradient in zip(params, gradients[len(leaves) :], strict=True):
+        for (index, _), gradient in zip(params, gradients[len(leaves) :], strict=False):
             if gradient is not None:
                 self._params.add(index, gradient)
 
@@ -253,20 +289,25 @@ class TwoPasses(Run):
 
     def evaluate(self, call_log: CallLog) -> None:
         self._start()
-        (values, _, passes), results = self._collect(call_log), LocalResults(self._layout)
+        self._collect(call_log, self._evaluate)
         self.cut.put_in_order(self.results.joined)
-        with torch.no_grad(), self._in_objective(passes):
+
+    def _evaluate(self, values: Values, passes: Passes) -> None:
+        results = self._losses
+        with self._in_objective(passes):
             for group, whole in values.whole(self._ranks, self._layout._copies.device, self._in_order).items():
                 self._metrics.append({name: _detached(value) for name, value in whole.items()})
                 results.add_loss(self._call(group, whole), real=True)
                 self._metrics.append({"loss": results.losses[-1] / (results.counts[-1] if results.counts else 1)})
-        self._loss_sum = results.add_up(results.losses)[0]
 
     def flags(self, reached: Sequence[int] = ()) -> Flags:
         """An objective that all data ranks have computed is reported by the first."""
         flags = super().flags([index for index in reached if index not in self.reached_too])
-        results, control = self.results, self._control
-        loss: Any = results.add_up(results.losses)[0] if self.training else self._loss_sum
+        results, control, own = self.results, self._control, self._losses
+        loss: Any = own.add_up(own.losses)[0]
+        if self.training:
+            results.kinds, results.differentiable = own.kinds, own.differentiable
+            results.losses, results.counts = own.losses, own.counts
         if self._objective.across_ranks:
             weight = zero_sum_weight(control.index, control.size)
             flags = flags._replace(objective_drift=loss * weight, objective_size=abs(loss * weight))
@@ -276,7 +317,7 @@ class TwoPasses(Run):
             shares: list[Any] = [results.kept(share, "A distance") for share in self._replay.worst()]
             self._replay = None
             flags = flags._replace(
-                replay_off=sum(share > _SAME_KERNELS for share in shares),
+                replay_off=sum(share > _SAME_KERNELS for share in shares) + self._wants_graph,
                 replay_far_off=sum(share > self._layout._copies.rounding for share in shares),
             )
         return flags

@@ -21,6 +21,12 @@ def nodes_behind(output: object) -> set[Any]:
     return seen - {None}
 
 
+def leaves_behind(output: object) -> list[torch.Tensor]:
+    """The tensors to which `backward(output)` would add a gradient."""
+    found = (node.variable for node in nodes_behind(output) if node.name().endswith("AccumulateGrad"))
+    return [leaf for leaf in found if leaf.requires_grad]
+
+
 def reaches_parameters(output: object, inputs: object) -> bool:
     """Whether `backward(output, inputs=inputs)` trains, and is not after the gradient of an input or of features."""
     behind = (getattr(node, "variable", None) for node in (nodes_behind(output) if inputs is None else ()))

@@ -54,9 +54,10 @@ class Balance(NamedTuple):
 def balance_of(model: Any) -> Balance | None:
     """As the model is configured now. None unless it can add such a loss, and computes it as `Balance` does."""
     config = model.config.get_text_config()
-    weight = getattr(model, "router_aux_loss_coef", getattr(config, "router_aux_loss_coef", 0))
+    places = (model, "router_aux_loss_coef"), (model, "aux_loss_coef"), (config, "router_aux_loss_coef")
+    weight = next((getattr(owner, name) for owner, name in places if hasattr(owner, name)), None)
     top_k = getattr(config, "num_experts_per_tok", None)
-    if not hasattr(config, _SWITCH) or not isinstance(top_k, int) or config.is_encoder_decoder:
+    if weight is None or not hasattr(config, _SWITCH) or not isinstance(top_k, int) or config.is_encoder_decoder:
         return None
     functions = (vars(sys.modules[kind.__module__]).get("load_balancing_loss_func") for kind in type(model).__mro__)
     function = next(filter(None, functions), None)

@@ -58,8 +58,8 @@ class Embedded:
     Whatever else the loss embeds, with the model or with another encoder, runs `size` rows at a time.
     """
 
-    # The layers' modes as they were at the start, and whether the real model is under way.
-    _modes: list[bool]
+    # The layers' settings as they were at the start, and whether the real model is under way.
+    _modes: list[object]
     _is_running: bool
 
     def __init__(
@@ -72,13 +72,13 @@ class Embedded:
     ) -> None:
         due = [(column, _versions(column), each) for column, each in zip(columns, embeddings, strict=True)]
         vars(self).update(_layers=list(model.modules()), _due=due, _outputs=set(outputs), _size=size, _is_running=False)
-        vars(self)["_modes"] = [layer.training for layer in self._layers]
+        vars(self)["_modes"] = _modes_of(self._layers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # MatryoshkaLoss puts its own in between.
 
     def forward(self, features: dict[str, Any], **options: Any) -> Any:
-        if self._modes != [layer.training for layer in self._layers]:
+        if self._modes != _modes_of(self._layers):
             raise NotOnEmbeddings("changes the model's mode")
         for at, (column, versions, embedding) in enumerate(() if options else self._due):
             is_same = all(features.get(name) is field for name, field in column.items())
@@ -141,17 +141,12 @@ class Embedded:
                     stack.callback(vars(part).pop, name, None)
                 if isinstance(part, BaseModel):
                     stack.enter_context(wrap(part, forward=functools.partial(self._in_parts, part)))
-                elif isinstance(part, CachedLossMixin):
-                    stack.enter_context(patch(part, forward_cached=functools.partial(self._uncached, part)))
-                elif type(part).forward is CachedGISTEmbedLoss.forward:
+                elif _inherits(part, CachedLossMixin, "forward_cached"):
+                    stack.enter_context(patch(part, forward_cached=functools.partial(_by_own_backwards, part)))
+                elif _inherits(part, CachedGISTEmbedLoss, "forward"):
                     stack.enter_context(patch(part, forward=functools.partial(self._uncached_guided, part)))
             with column_merging_disabled(), register_module_forward_pre_hook(refuse):
                 yield
-
-    def _uncached(self, loss: Any, columns: Sequence[dict[str, Any]], labels: Any = None) -> torch.Tensor:
-        if {each for each in loss.parameters() if each.requires_grad} - set(self.parameters()):
-            raise NotOnEmbeddings("trains weights of its own in its own backward")
-        return _by_own_backwards(loss, columns, labels)
 
     def _uncached_guided(self, loss: Any, columns: Sequence[dict[str, Any]], labels: Any = None) -> torch.Tensor:
         columns, model = list(columns), loss.model
@@ -163,13 +158,24 @@ class Embedded:
         return _by_own_backwards(loss, columns, guided)
 
 
-def _by_own_backwards(loss: Any, columns: Sequence[dict[str, Any]], more: Any) -> torch.Tensor:
+def _modes_of(layers: list[nn.Module]) -> list[object]:
+    """Besides `training`, a rate of dropout or an adapter that is switched off."""
+    return [{name: each for name, each in vars(layer).items() if type(each) in (bool, float, str)} for layer in layers]
+
+
+def _inherits(loss: nn.Module, kind: type, forward: str) -> bool:
+    """Whether it embeds as that cached loss does. Any other runs its own second pass, which the step notices."""
+    names = forward, "embed_minibatch", "embed_minibatch_iter"
+    return all(getattr(getattr(loss, name, None), "__func__", None) is getattr(kind, name) for name in names)
+
+
+def _by_own_backwards(loss: Any, columns: Sequence[dict[str, Any]], labels: Any = None) -> torch.Tensor:
     """A cached loss keeps its scores in parts, by backwards of its own. The step does the rest of its work."""
     embeddings = [loss.model(column)[_EMBEDDING] for column in columns]
     if not torch.is_grad_enabled():
-        return torch.as_tensor(loss.calculate_loss([[each] for each in embeddings], more))
+        return torch.as_tensor(loss.calculate_loss([[each] for each in embeddings], labels))
     leaves = [each.detach().requires_grad_() for each in embeddings]
-    value: torch.Tensor = loss.calculate_loss([[leaf] for leaf in leaves], more, with_backward=True).detach()
+    value: torch.Tensor = loss.calculate_loss([[leaf] for leaf in leaves], labels, with_backward=True).detach()
     for embedding, leaf in zip(embeddings, leaves, strict=True):
         value = value + ((embedding - embedding.detach()) * leaf.grad).sum()
     return value

@@ -370,6 +370,29 @@ def case_losses_that_embed_in_their_own_way():
         train_and_compare(make_loss, most=SIZE)
 
 
+def case_a_loss_that_reads_what_its_hook_has_kept():
+    class Hooked(Negatives):
+        def __init__(self, model, detaches):
+            super().__init__(model)
+            self.detaches = detaches
+            model[0].auto_model.embeddings.register_forward_hook(keep)
+
+        def forward(self, features, labels):
+            first = self.model(features[0])["sentence_embedding"]
+            size = kept.pop("size")
+            embeddings = [first, self.model(features[1])["sentence_embedding"]]
+            kept.clear()
+            return self.compute_loss_from_embeddings(embeddings, labels) * (size.detach() if self.detaches else size)
+
+    def keep(_, __, output):
+        kept["size"] = output[:, 0].exp().mean()
+
+    kept = {}
+    for detaches, microbatch in ((False, 2), (True, "auto")):
+        options = {"most": SIZE, "extra": {"step_options": {"microbatch": microbatch}}}
+        train_and_compare(functools.partial(Hooked, detaches=detaches), **options)
+
+
 def case_an_evaluation_that_does_not_fit_keeps_its_negatives():
     for make_loss in (Negatives, losses.CachedMultipleNegativesRankingLoss):
         model, options = make_model(), {"extra": {"eval_dataset": make_rows()}, "per_device_eval_batch_size": SIZE}

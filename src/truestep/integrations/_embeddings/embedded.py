@@ -18,15 +18,11 @@ from torch.utils.checkpoint import checkpoint
 
 from truestep._compat import patch, wrap
 from truestep.integrations._embeddings.columns import Columns, cut
+from truestep.integrations._embeddings.leftovers import Leftovers, NotOnEmbeddings
 
 _EMBEDDING = "sentence_embedding"
 # What a loss may ask of the model without changing what it embeds.
 _HARMLESS = ("get_", "similarity", "preprocess", "tokenize", "device", "dtype", "training", "parameters", "named_param")
-
-
-class NotOnEmbeddings(Exception):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"The loss needs more than sentence embeddings: it {what}.")
 
 
 class _Withheld:
@@ -41,11 +37,12 @@ class _Withheld:
     __getattr__ = __getitem__ = __iter__ = __bool__ = __len__ = _refuse
 
 
-def embed(model: nn.Module, columns: Columns, outputs: set[str]) -> list[torch.Tensor]:
+def embed(model: nn.Module, columns: Columns, outputs: set[str], leftovers: Leftovers) -> list[torch.Tensor]:
     """By the forwards that the package's losses run. `outputs` gets the names of all that the model returns."""
 
     def forward(features: dict[str, Any]) -> Any:
-        output = model(dict(features))
+        with leftovers.to("note"):
+            output = model(dict(features))
         outputs.update(output.keys() - features.keys())
         return output
 
@@ -69,10 +66,11 @@ class Embedded:
         embeddings: Sequence[torch.Tensor],
         outputs: set[str],
         size: int,
+        leftovers: Leftovers,
     ) -> None:
         due = [(column, _versions(column), each) for column, each in zip(columns, embeddings, strict=True)]
         vars(self).update(_layers=list(model.modules()), _due=due, _outputs=set(outputs), _size=size, _is_running=False)
-        vars(self)["_modes"] = _modes_of(self._layers)
+        vars(self).update(_modes=_modes_of(self._layers), _leftovers=leftovers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)  # MatryoshkaLoss puts its own in between.
@@ -101,16 +99,19 @@ class Embedded:
             set[str](),
         )
         if len(parts) == 1 or any("BatchNorm" in type(each).__name__ and each.training for each in encoder.modules()):
-            return forward(features, **options)
+            with self._leftovers.to("allow"):
+                return forward(features, **options)
 
         def embedding_of(part: dict[str, Any]) -> Any:
             output = forward(dict(part), **options)
             outputs.update(output.keys() - part.keys())
             return output[_EMBEDDING]
 
-        found = [checkpoint(embedding_of, part, use_reentrant=False) for (part,) in parts]
+        with self._leftovers.to("note"):
+            found = [checkpoint(embedding_of, part, use_reentrant=False) for (part,) in parts]
         self._outputs.update(outputs)
-        return _answer(features, torch.cat(found), outputs)
+        with self._leftovers.to("allow"):
+            return _answer(features, torch.cat(found), outputs)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith(_HARMLESS):
@@ -145,7 +146,7 @@ class Embedded:
                     stack.enter_context(patch(part, forward_cached=functools.partial(_by_own_backwards, part)))
                 elif _inherits(part, CachedGISTEmbedLoss, "forward"):
                     stack.enter_context(patch(part, forward=functools.partial(self._uncached_guided, part)))
-            with column_merging_disabled(), register_module_forward_pre_hook(refuse):
+            with column_merging_disabled(), register_module_forward_pre_hook(refuse), self._leftovers.to("refuse"):
                 yield
 
     def _uncached_guided(self, loss: Any, columns: Sequence[dict[str, Any]], labels: Any = None) -> torch.Tensor:

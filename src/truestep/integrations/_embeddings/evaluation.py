@@ -10,7 +10,8 @@ from torch import nn
 from truestep._batch.cutter import ceil_div
 from truestep._compat import wrap
 from truestep.integrations._embeddings.columns import cut, rows_to_cut
-from truestep.integrations._embeddings.embedded import Embedded, NotOnEmbeddings, embed
+from truestep.integrations._embeddings.embedded import Embedded, embed
+from truestep.integrations._embeddings.leftovers import Leftovers, NotOnEmbeddings
 from truestep.integrations._embeddings.objectives import losses_of
 from truestep.integrations._trainer.evaluation import Evaluation
 
@@ -20,12 +21,13 @@ class EmbeddingEvaluation(Evaluation):
         trainer = self._trainer
 
         def on_embeddings(compute_loss: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            columns, outputs = tuple(trainer.collect_features(inputs)[0]), set[str]()
+            columns, outputs, leftovers = tuple(trainer.collect_features(inputs)[0]), set[str](), Leftovers()
             pieces = cut(columns, size := ceil_div(rows_to_cut(columns), parts))
-            found = [embed(model, piece, outputs) for piece in pieces]
+            found = [embed(model, piece, outputs, leftovers) for piece in pieces]
             for _ in range(parts - len(pieces)):  # A sharded model needs as many forwards on every rank.
-                embed(model, pieces[-1], outputs)
-            embedded = Embedded(model, columns, [torch.cat(each) for each in zip(*found, strict=True)], outputs, size)
+                embed(model, pieces[-1], outputs, leftovers)
+            embeddings = [torch.cat(each) for each in zip(*found, strict=True)]
+            embedded = Embedded(model, columns, embeddings, outputs, size, leftovers)
             try:
                 with embedded.within(losses_of(trainer)):
                     return compute_loss(embedded, inputs, *args, **kwargs)

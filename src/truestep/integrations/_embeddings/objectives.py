@@ -16,6 +16,7 @@ from truestep._step.step import Step
 from truestep.integrations import _counting
 from truestep.integrations._embeddings.columns import Columns, cut, rows_of, rows_to_cut
 from truestep.integrations._embeddings.embedded import Embedded, embed
+from truestep.integrations._embeddings.leftovers import Leftovers, has_users_hooks
 from truestep.integrations._trainer.loss import WindowLoss
 from truestep.integrations._trainer.objectives import TOPIC, Objectives
 from truestep.integrations._trainer.window import Batch, Window
@@ -34,6 +35,7 @@ class Embeddings(Objectives):
         super().__init__(trainer)
         self._batches: list[Any] = []
         self._outputs: set[str] = set()
+        self._leftovers, self._windows = Leftovers(), 0
         # The rows of the latest microbatch, which is a size that fits.
         self._size = 1
         # The terms of each batch's loss in the latest attempt, to be logged once.
@@ -58,6 +60,9 @@ class Embeddings(Objectives):
         step = loss.stepping.current()
         step._plan.loss_modules = losses_of(self.trainer)
         self._require_alike(batches, step)
+        self._windows += 1
+        # It slows every operator, so without a hook it is on in windows 1, 2, 4 and so on.
+        self._leftovers.is_on = self._windows.bit_count() == 1 or has_users_hooks(step._plan.layers())
         self._model, self._batches, self._terms = model, batches, {}
         try:
             report = super().take_step(loss, model, batches, is_stock=is_stock)
@@ -110,13 +115,15 @@ class Embeddings(Objectives):
 
     def values(self, model: nn.Module, inputs: Columns) -> Mapping[str, object]:
         self._size = max(map(rows_of, inputs), default=1)
-        return {f"column {at}": Cat(each) for at, each in enumerate(embed(model, inputs, self._outputs))}
+        embeddings = embed(model, inputs, self._outputs, self._leftovers)
+        return {f"column {at}": Cat(each) for at, each in enumerate(embeddings)}
 
     def loss(self, whole: dict[str, Any], position: int = 0) -> Mean:
         trainer = self.trainer
         inputs = dict(trainer._prepare_inputs(self._batches[position]))
         embeddings = [whole[f"column {at}"] for at in range(len(whole))]
-        embedded = Embedded(self._model, trainer.collect_features(inputs)[0], embeddings, self._outputs, self._size)
+        columns = trainer.collect_features(inputs)[0]
+        embedded = Embedded(self._model, columns, embeddings, self._outputs, self._size, self._leftovers)
 
         def note(terms: Mapping[str, torch.Tensor]) -> None:
             self._terms[position] = {name: term.detach() for name, term in terms.items()}

@@ -180,6 +180,18 @@ def test_a_forward_that_differentiates():
     assert_as_with_graphs_kept(mlp, forces)
 
 
+def test_a_cache_of_parametrized_weights_around_the_step():
+    model, plain = (mlp(nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))) for _ in range(2))
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        theirs.data.copy_(ours)
+    torch.manual_seed(1)
+    with nn.utils.parametrize.cached():
+        Step(model, sgd(model.parameters()), microbatch=2)(lambda x: {"rows": Cat(model(x))}, X, objective=negatives)
+    torch.manual_seed(1)
+    with_graphs_kept(plain, lambda model, x: model(x), 4)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 def test_autocast_around_the_step():
     model, plain = mlp(), mlp()
     with torch.autocast("cpu", torch.bfloat16):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils import parametrize
 
 from truestep._batch import tree
 from truestep._comm import turns
@@ -63,6 +64,7 @@ def _run_loop(
         overlapping = functools.partial(_overlapping, early if may_start else None, call_log, calls_before)
         with label("microbatch", index), passes.around_microbatch(plan.media.collated(microbatch), index) as given:
             _run_one(fn, given, index, plan, passes, overlapping)
+        parametrize._cache.clear()  # Under a `cached()` around the step, their graph is spent, or they have none.
 
 
 def _run_one(
@@ -153,6 +155,7 @@ def _driving_engines(plan: StepPlan, long: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # An autocast around the whole loop would keep casts of old weights, or ones made without a graph.
         torch.clear_autocast_cache()
+        parametrize._cache.clear()
         stack.callback(torch.clear_autocast_cache)
         for engine in (*plan.engines, plan.unlisted):
             stack.enter_context(engine.attempt(plan.trained.dtypes if torch.is_grad_enabled() else Dtypes()))

@@ -69,7 +69,7 @@ class TrlLoss(WindowLoss):
         return is_known and all(
             str(kind.forward.__module__).startswith(_LIBRARIES)
             and not issubclass(kind, nn.modules.batchnorm._BatchNorm)
-            for kind in set(map(type, layers))
+            for kind in {type(layer) for layer in layers}
         )
 
     def _microbatch(self, training_step: Callable[..., object], piece: Any, num_items_in_batch: Any) -> object:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 
 import pytest
 
@@ -20,8 +19,6 @@ WITH_FRAMEWORKS = (
 )
 # A worker that began one of these last would finish long after the other.
 LONGEST_FIRST = (*WITH_FRAMEWORKS, "test_matrix", "test_check", "test_packaging", "test_recovery", "test_step_on_ranks")
-
-_modules_at_last_freeze = 0
 
 
 def pytest_configure(config):
@@ -43,12 +40,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_call():
-    """Every retry collects garbage, and would walk all that has been imported."""
-    global _modules_at_last_freeze
-    if len(sys.modules) > _modules_at_last_freeze + 100:
-        _modules_at_last_freeze = len(sys.modules)
-        gc.collect()
-        gc.freeze()
+    """Every retry collects garbage, and would walk all that has been imported or cached."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

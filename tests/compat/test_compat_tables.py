@@ -22,7 +22,7 @@ PUBLIC |= {"__code__", "register_at_fork", "SIGALRM", "SIGCHLD", "SIGURG"}
 PUBLIC |= {"__self__", "__len__", "sampler", "batch_sampler"}
 PUBLIC |= {"recompile_limit", "tolist", "config"}
 PUBLIC |= {"main_input_name", "generation_config", "pad_token_id", "pad_to_multiple_of", "use_cache"}
-PUBLIC |= {"forward", "__index__", "bit_generator", "lower", "upper", "rope_parameters", "rope_scaling"}
+PUBLIC |= {"forward", "is_sparse", "__index__", "bit_generator", "lower", "upper", "rope_parameters", "rope_scaling"}
 PUBLIC |= {"is_encoder_decoder", "router_aux_loss_coef", "num_experts_per_tok", "output_router_logits"}
 PUBLIC |= {"__traceback__", "encodings", "control", "auto_find_batch_size", "initialize", "reduceOp", "rootRank"}
 # Here all objects but truestep's own are another library's, so a name without an underscore may be private too.

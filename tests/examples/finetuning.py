@@ -54,7 +54,4 @@ def finetune(home, out, **options):
 
 
 def steps(folder):
-    """Without the times, which no run repeats."""
-    return [
-        json.loads(line) | {"seconds": 0, "waited": 0} for line in (folder / "steps.jsonl").read_text().splitlines()
-    ]
+    return [json.loads(line) for line in (folder / "steps.jsonl").read_text().splitlines()]

@@ -90,7 +90,8 @@ def assert_as_plain_training(home, out, kind="gpt2"):
 
 
 def assert_same_run(first, second):
-    assert steps(first) == steps(second)
+    no_times = {"seconds": 0, "waited": 0}
+    assert [step | no_times for step in steps(first)] == [step | no_times for step in steps(second)]
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
 
 

@@ -156,7 +156,6 @@ def _serve(rank, world, port, backend, log, pipe):
             _flush()
             pipe.send_bytes(result)
             job = pipe.recv_bytes()
-            gc.collect()  # The last call's Steps let go of their threads and hooks.
     except BaseException:
         traceback.print_exc()
     finally:
@@ -166,6 +165,8 @@ def _serve(rank, world, port, backend, log, pipe):
 
 def _answer(job):
     fn, args, kwargs = pickle.loads(job)
+    gc.collect()  # The last call's Steps let go of their threads and hooks.
+    gc.freeze()  # Every retry collects garbage, and would walk all that has been imported or cached.
     torch.manual_seed(0)
     try:
         return pickle.dumps(fn(*args, **kwargs))

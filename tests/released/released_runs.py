@@ -42,7 +42,7 @@ class Net(nn.Module):
     def forward(self, rows, labels=None):
         if len(rows) > 1 and torch.is_grad_enabled():
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return {"loss": (rows * torch.cat([self.first, self.second]).float()).sum()}
+        return {"loss": (rows * torch.cat([self.first, self.second]).float()).sum() / len(rows)}
 
 
 def batch(index):
@@ -73,7 +73,10 @@ class Sharded:
 
     def take(self, indices):
         shares = [batch(index).chunk(dist.get_world_size())[dist.get_rank()] for index in indices]
-        return [numbers(self.step(lambda rows: Mean(self.model(rows)["loss"], len(rows)), rows)) for rows in shares]
+        return [numbers(self.step(self.loss_fn, rows)) for rows in shares]
+
+    def loss_fn(self, rows):
+        return Mean(self.model(rows)["loss"] * len(rows), len(rows))
 
     def state(self):
         model, optimizer = get_state_dict(self.model, self.optimizer)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 from harness import cut_rows, layouts
+from harness.device import ON_GPU
 from harness.experts import experts, mixture_net
 from harness.faults import Fault
 from harness.model import Net, make_batch
@@ -161,9 +162,13 @@ def check(layout, short):
 
 BY_RANKS = sorted(ROWS, key=lambda layout: ROWS[layout][0])
 FOUR_STAGES = [name for name, row in ROWS.items() if getattr(row[1], "keywords", {}).get("per_rank") == 2]
+# On two cores, each layout of more ranks takes several times as long.
+QUICK = {name for name, row in ROWS.items() if ON_GPU or row[0] <= 2} | {"hsdp", "fsdp × tp", "1f1b × fsdp"}
 
 
-@pytest.mark.parametrize("layout", BY_RANKS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in BY_RANKS]
+)
 def test_the_weights_move_as_in_one_process(layout):
     check(layout, short=layout not in FOUR_STAGES)
 

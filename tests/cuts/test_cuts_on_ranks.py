@@ -123,11 +123,8 @@ def noise_on_one_rank(name, rows):
         step.close(), hook.remove()
 
 
-@pytest.mark.parametrize(
-    ("name", "rows"),
-    [("fsdp", [8, 0]), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ddp", [8, 1]), ("1f1b", [16])])],
-    ids=str,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "rows"), [("fsdp", [8, 0]), ("ddp", [8, 1]), ("1f1b", [16])], ids=str)
 def test_noise_that_only_one_rank_draws(name, rows):
     run(2, noise_on_one_rank, name, rows, reuse=True)
 

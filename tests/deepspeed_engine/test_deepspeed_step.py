@@ -134,6 +134,7 @@ def anywhere(samples=3):
         assert recovered >= samples / 2
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_anywhere_on_three_ranks():
     run(3, anywhere, frameworks=True, timeout=400)
 
@@ -365,9 +366,9 @@ def a_backward_inside_the_loss():
 @pytest.mark.parametrize(
     "case",
     [
-        *(every_stage_and_precision, failures, settings, overflow, other_optimizers, the_engine_is_left_as_it_was),
+        *(every_stage_and_precision, failures, overflow, other_optimizers, the_engine_is_left_as_it_was),
         *(unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row),
-        *(zero_grad_inside_the_loss, a_backward_inside_the_loss),
+        *(zero_grad_inside_the_loss, a_backward_inside_the_loss, pytest.param(settings, marks=pytest.mark.slow)),
     ],
 )
 def test_on_two_ranks(case):

@@ -130,11 +130,10 @@ def side_by_side(seed):
     assert trainers[1].pop_callback(Events).seen == trainers[0].pop_callback(Events).seen
 
 
-def case_a_few():
-    for seed in range(2):
-        side_by_side(seed)
+def case_one():
+    side_by_side(0)
 
 
 def case_many():
-    for seed in range(2, 24):
+    for seed in range(1, 24):
         side_by_side(seed)

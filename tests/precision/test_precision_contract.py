@@ -123,6 +123,7 @@ def test_mixed_weights_get_fp32_sums(layout):
     run(LAYOUTS[layout][0], from_every_source, layout, reuse=True)
 
 
+@pytest.mark.slow
 def test_it_holds_under_torch_compile():
     run(2, in_one_layout, "fsdp", "step", "retry", "aot_eager", timeout=300)
 

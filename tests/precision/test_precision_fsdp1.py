@@ -95,6 +95,7 @@ def a_sample_under_each_strategy():
         a_narrow_wire_is_summed_in_fp32(strategy)
 
 
+@pytest.mark.slow
 def test_the_wire_has_the_dtype_asked_for():
     run(4, a_sample_under_each_strategy)
 

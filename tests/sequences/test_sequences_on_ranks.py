@@ -43,7 +43,11 @@ def trains(name, pack=False):
 
 
 @pytest.mark.parametrize(
-    ("name", "pack"), [("ddp", False), ("fsdp", False), ("fsdp", True), ("tp", False), ("fsdp1 original", False)]
+    ("name", "pack"),
+    [
+        *(("ddp", False), ("fsdp", True)),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("fsdp", "tp", "fsdp1 original")),
+    ],
 )
 def test_an_engine_takes_the_padded_batchs_step(name, pack):
     run(2, trains, name, pack, reuse=True)

@@ -206,11 +206,11 @@ dist.broadcast(model.weight.data, 0), dist.broadcast(model.bias.data, 0)
 step = Step(model, torch.optim.SGD(model.parameters()), layout=Layout(model, data=dist.group.WORLD))
 
 def loss_fn(rows):
-    if rank == 1 and len(rows) > 1:
+    if rank == 1 and len(rows) > 2:
         raise torch.OutOfMemoryError()
     return Sum(model(rows).sum())
 
-print(step(loss_fn, torch.ones(2, 1)).retries)
+print(step(loss_fn, torch.ones(4, 1)).retries)
 if rank == 1:
     dist.destroy_process_group()
 """

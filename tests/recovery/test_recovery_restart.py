@@ -24,12 +24,12 @@ step = Step(model, torch.optim.SGD(model.parameters(), lr=1), layout=Layout(mode
 
 
 def loss_fn(rows):
-    if rank == 1 and len(rows) > 1:
+    if rank == 1 and len(rows) > 2:
         raise torch.OutOfMemoryError()
     return Sum(model(rows).sum())
 
 
-report = step(loss_fn, torch.ones(2, 1))
+report = step(loss_fn, torch.ones(4, 1))
 store = dist.distributed_c10d._get_default_store()
 if not restarted:
     # gloo itself may take an old address for its peer's. Only truestep's keys are to stay.
@@ -68,4 +68,4 @@ def test_a_job_that_one_node_restarts_takes_its_step(tmp_path):
             agent.wait(60)
     assert [agent.returncode for agent in agents] == [0, 0], outputs
     results = sorted(line for output in outputs for line in output.splitlines() if line.startswith("result"))
-    assert results == ["result 0 2 1 -4.0", "result 1 2 1 -4.0"], outputs
+    assert results == ["result 0 2 1 -8.0", "result 1 2 1 -8.0"], outputs

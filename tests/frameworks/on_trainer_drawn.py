@@ -131,9 +131,14 @@ def side_by_side(seed):
 
 
 def case_one():
-    side_by_side(0)
+    side_by_side(4)  # A mean of the rows' means, whose count a pass without gradients cannot read, is cut.
 
 
 def case_many():
-    for seed in range(1, 24):
+    for seed in range(12):
+        side_by_side(seed)
+
+
+def case_more():
+    for seed in range(12, 24):
         side_by_side(seed)

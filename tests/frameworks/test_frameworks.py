@@ -22,6 +22,7 @@ CASES = [
 SLOW = {
     "case_compiled",
     "case_many",
+    "case_more",
     "case_ctc",
     "case_a_routers_loss_is_not_added_up_over_the_window",
     "case_what_the_trial_found_is_resumed",

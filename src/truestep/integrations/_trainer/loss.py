@@ -26,7 +26,7 @@ from truestep.integrations._trainer.factors import LossCode
 from truestep.integrations._trainer.regrouping import Regrouping
 from truestep.integrations._trainer.stepping import Stepping
 from truestep.integrations._trainer.weighing import Form, Weighing
-from truestep.integrations._trainer.weights import Count, Counts, Reading, Result, Weight
+from truestep.integrations._trainer.weights import Count, Counts, Likeness, Reading, Result, Weight
 from truestep.integrations._trainer.window import Batch, Window, rows_of
 
 _TOPIC = "weighing a Trainer's window"
@@ -70,6 +70,7 @@ class WindowLoss:
         # The count under trial, and the window's items for each of its batches.
         self._trying: Count | None = None
         self._mean_items = 1.0
+        self._likeness = Likeness()
         self._knows_its_turn = "sync_gradients" in self.code.names
         self._whole: whole_gradients.WholeGradients | None = None
 
@@ -142,6 +143,7 @@ class WindowLoss:
         error.__traceback__ = error.__cause__ = None  # Their frames hold the attempt's tensors.
         habits, outside = {h for each in heard for h in each.habits}, {at for each in heard for at in each.outside}
         self._habits |= habits
+        self._likeness = Likeness()
         self.stepping.claim(outside)
         if not habits and not outside:
             met = {name: has_targets for _, _, own in told for name, has_targets in own.items()}
@@ -266,6 +268,10 @@ class WindowLoss:
                 is_shared=reading.is_shared() and not in_shards and _SEVERAL not in self._habits,
                 is_sized=self.code.divides_by_batch_size(terms, size),
             )
+        if count == "read" and plan.in_trial and not torch.is_grad_enabled():
+            count = self._likeness.best()
+        elif count == "read" and plan.in_trial and reading.count is not None:
+            self._likeness.note(reading.count, counts)
         return reading.weight(count, batch.share, 1 / args.world_size if in_shards and count == "each" else size)
 
     def _note(self, news: _News, habit: str, shows: Callable[[], bool]) -> None:

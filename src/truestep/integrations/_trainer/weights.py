@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -116,3 +117,28 @@ class Reading:
         if count != "read" or not self._is_offered:
             return Weight(number, number, void)
         return Weight(counts.items.to(device) * (number > 0 if self._targets else 1), number, void)
+
+
+class Likeness:
+    """A pass without gradients has no graph to read. It takes a count that has kept in step with the one read."""
+
+    def __init__(self) -> None:
+        # Those that have, each with the read count as a multiple of it, once that has been seen.
+        self._ratios: dict[Count, float | None] = {"labels": None, "other labels": None, "rows": None}
+
+    def note(self, read: Number, counts: Counts) -> None:
+        numbers: dict[Count, Number] = {
+            "labels": counts.labels,
+            "other labels": counts.other_labels,
+            "rows": counts.rows,
+        }
+        for count, before in list(self._ratios.items()):
+            if number := float(numbers[count]):
+                self._ratios[count] = ratio = float(read) / number
+                if before is not None and not math.isclose(ratio, before, rel_tol=1e-4):
+                    del self._ratios[count]
+
+    def best(self) -> Count:
+        if not self._ratios:
+            raise ValueError("The loss's count cannot be told without gradients.")
+        return min(self._ratios, key=lambda count: self._ratios[count] not in (1, None))

@@ -155,8 +155,10 @@ def with_a_teacher(wrapper, is_sharded):
         assert (report.retries, report.microbatch) == (1, 2)
         step = Step(student, step._wrappers.optimizers, microbatch=2)
         oracle.follow(step(loss_fn, rows.chunk(2)[rank]), rows, tolerance)
-        for odd in (rows_of([1 - rank] * 2), rows_of([1, 1]) * ask_none):
-            with pytest.raises(StepError, match=r"different FSDP units.*the weights of"):
+        # A rank that runs the teacher at all starts with DeepSpeed's own broadcast.
+        first = "broadcast" if wrapper == "zero3" else "the weights of"
+        for odd, where in ((rows_of([1 - rank] * 2), "the weights of"), (rows_of([1, 1]) * ask_none, first)):
+            with pytest.raises(StepError, match=f"different FSDP units.*{where}"):
                 step(loss_fn, odd)
             oracle.follow(step(loss_fn, rows.chunk(2)[rank]), rows, tolerance)
     oracle.assert_same_change(whole_weights(net), 10 * tolerance)

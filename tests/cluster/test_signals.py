@@ -78,8 +78,7 @@ def test_at_many_moments(name):
 
 def at_random(name, count):
     """As a terminal or a scheduler does it: a timer on every rank, and a loop that also loads its data."""
-    loop, shared, own = Loop(layouts.LAYOUTS[name][1]), random.Random(0), random.Random(dist.get_rank())
-    loop.take()
+    shared, own = random.Random(0), random.Random(dist.get_rank())
 
     def train(timer):
         timer.start()
@@ -88,7 +87,10 @@ def at_random(name, count):
             loop.take()
 
     with handlers(), impatient(), mock.patch.object(signals, "SKEW", 30):
-        for _ in range(count):
+        for index in range(count):
+            if index % 8 == 0:  # Over a hundred steps, rounding alone would part it from the oracle.
+                loop = Loop(layouts.LAYOUTS[name][1])
+                loop.take()
             number, delay = shared.choice(list(RAISED)), shared.uniform(0.01, 0.15) + own.uniform(0, 0.005)
             timer = threading.Timer(delay, os.kill, [os.getpid(), number])
             assert type(outcome_of(functools.partial(train, timer), then=dist.barrier)) is RAISED[number]

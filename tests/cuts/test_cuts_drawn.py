@@ -107,7 +107,11 @@ def check(seed):
             plain.seen.copy_(seen)
             x, y = read(batch := share(index, number))
             parts.append(loss(plain(x), y, batch))
-        (sum(part.total for part in parts) / sum(part.count for part in parts)).backward()
+        if not (count := sum(part.count for part in parts)):
+            assert not report.applied
+            torch.testing.assert_close(whole_weights(model), before, rtol=0, atol=0)
+            return endings
+        (sum(part.total for part in parts) / count).backward()
         torch.optim.SGD(plain.parameters(), lr=0.1).step()
         torch.testing.assert_close(whole_weights(model), whole_weights(plain), rtol=0, atol=1e-10, msg=f"seed {seed}")
         torch.testing.assert_close(model.seen, plain.seen, msg=f"seed {seed}")

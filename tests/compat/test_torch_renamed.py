@@ -104,6 +104,7 @@ def rename_each_lazy_name():
     return refused
 
 
+@pytest.mark.slow
 def test_a_lazy_name_is_refused_after_the_first_forward():
     assert all({"_unsharded_param", "_local_shard", "_orig_dtype"} < found for found in run(2, rename_each_lazy_name))
 

@@ -132,8 +132,8 @@ def test_in_one_process(seeds):
     assert set(check_all(seeds)) == {"cut", "spilled", "whole", "raised"}
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 120), marks=pytest.mark.slow)], ids=str)
-def test_on_two_ranks(seeds):
-    first, second = run(2, check_all, seeds, timeout=600)
+@pytest.mark.slow
+def test_on_two_ranks():
+    first, second = run(2, check_all, range(120), timeout=600)
     assert [ending == "raised" for ending in first] == [ending == "raised" for ending in second]
     assert {"cut", "spilled", "raised"} <= {*first, *second}

@@ -97,7 +97,12 @@ def coupled(name, rows):
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("ddp", [6, 1]), ("fsdp", [6, 0]), ("fsdp", [6, 5]), ("fsdp1 original", [6, 3]), ("tp", [6]), ("1f1b", [8])],
+    [
+        *(("ddp", [6, 1]), ("fsdp", [6, 0]), ("1f1b", [8])),
+        pytest.param("fsdp", [6, 5], marks=pytest.mark.slow),
+        pytest.param("fsdp1 original", [6, 3], marks=pytest.mark.slow),
+        pytest.param("tp", [6], marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_a_coupled_loss_is_not_cut(name, rows):

@@ -125,7 +125,7 @@ def test_a_step_does_not_import_deepspeed():
 
 
 @needs_deepspeed
-@pytest.mark.parametrize("case", [own_loop, the_example, refusals])
+@pytest.mark.parametrize("case", [pytest.param(own_loop, marks=pytest.mark.slow), the_example, refusals])
 def test_on_two_ranks(case):
     run(2, case, frameworks=True, timeout=400)
 

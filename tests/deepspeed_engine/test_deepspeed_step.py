@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from harness.device import DEVICE
+from harness.device import DEVICE, ON_GPU
 from harness.faults import Fault
 from harness.model import WIDTH, Block, Net, loss_of, make_batch, summed_loss
 from harness.oracle import Oracle, sgd, whole_weights
@@ -366,9 +366,13 @@ def a_backward_inside_the_loss():
 @pytest.mark.parametrize(
     "case",
     [
-        *(every_stage_and_precision, failures, overflow, other_optimizers, the_engine_is_left_as_it_was),
+        *(failures, overflow, other_optimizers, the_engine_is_left_as_it_was),
         *(unused_parameters, sums_and_the_bare_module, policies_and_statistics, a_frozen_engine, two_engines_in_a_row),
-        *(zero_grad_inside_the_loss, a_backward_inside_the_loss, pytest.param(settings, marks=pytest.mark.slow)),
+        *(zero_grad_inside_the_loss, a_backward_inside_the_loss),
+        *(
+            pytest.param(case, marks=[] if ON_GPU else pytest.mark.slow)
+            for case in (every_stage_and_precision, settings)
+        ),
     ],
 )
 def test_on_two_ranks(case):

@@ -23,6 +23,7 @@ SLOW = {
     "case_compiled",
     "case_many",
     "case_more",
+    "case_factors_for_stocks_ranks_and_steps_count_once",
     "case_ctc",
     "case_a_routers_loss_is_not_added_up_over_the_window",
     "case_what_the_trial_found_is_resumed",
@@ -51,6 +52,7 @@ SLOW = {case for case in CASES if case.startswith("on_trainer") and case.partiti
 SLOW.add("on_loaders.case_plugin_weighs_a_compiled_model_by_its_labels")
 SLOW |= {f"on_sequences.case_{name}" for name in ("real_lengths", "ranks_that_differ")}
 SLOW.add("on_sequences.case_a_label_that_is_predicted_from_leading_padding")
+SLOW |= {"on_lightning.case_step_under_manual_optimization", "on_checkpoints.case_lightning"}
 SLOW.add("on_zero.case_sorted_rows_on_ranks_that_differ")
 SLOW |= {case for case in CASES if case.startswith("on_media") and case != "on_media.case_qwen"}
 MISSING = [name for name in ("accelerate", "lightning", "peft", "transformers") if not importlib.util.find_spec(name)]

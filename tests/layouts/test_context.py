@@ -108,6 +108,7 @@ def sharded_in_place():
         staged.step(loss_of, make_batch(4), context=context)
 
 
+@pytest.mark.slow
 def test_torchs_context_parallelism_with_cuts_padding_and_spilling():
     run(4, sharded_in_place)
 

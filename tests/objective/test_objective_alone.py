@@ -38,6 +38,7 @@ def with_graphs_kept(model, values, pieces):
 
 def assert_as_with_graphs_kept(build, values, step_model=lambda model: model, tolerance=1e-6):
     model, plain = build(), build()
+    plain.load_state_dict(model.state_dict())
     ours, theirs = step_model(model), step_model(plain)
     step = Step(model, sgd(model.parameters()), microbatch=2)
     torch.manual_seed(1)

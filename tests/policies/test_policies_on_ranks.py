@@ -53,12 +53,10 @@ def every_policy(layout):
         oracle.assert_same_change(setup.weights())
 
 
-SLOW_HSDP = pytest.param("hsdp", marks=pytest.mark.slow)
+ON_FOUR = [pytest.param(name, marks=pytest.mark.slow) for name in ("hsdp", "fsdp × tp", "1f1b × fsdp")]
 
 
-@pytest.mark.parametrize(
-    "layout", ["one process", "ddp", "fsdp1 original", "zbv", SLOW_HSDP, "fsdp × tp", "1f1b × fsdp"]
-)
+@pytest.mark.parametrize("layout", ["one process", "ddp", "fsdp1 original", "zbv", *ON_FOUR])
 def test_every_policy(layout):
     run(LAYOUTS[layout][0], every_policy, layout, reuse=True)
 

@@ -78,6 +78,7 @@ def with_each_wire():
         assert exact_weights(step, net)["weight"].tolist() == [-0.5] * SIZE
 
 
+@pytest.mark.slow
 def test_the_wire_has_the_dtype_asked_for():
     run(4, with_each_wire)
 

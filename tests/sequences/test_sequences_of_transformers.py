@@ -114,7 +114,8 @@ def under_deepspeed(stages):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
-@pytest.mark.parametrize("stages", [[3], pytest.param([0, 1, 2], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [[3], [0, 1, 2]], ids=str)
 def test_deepspeed(stages):
     run(2, under_deepspeed, stages, frameworks=True, timeout=200)
 

@@ -67,7 +67,8 @@ def masked(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """A result with a value for each token, or for each but one, with zeros on the padding."""
     real = mask.to(value.device) != 0
     real = real if value.shape[:2] == real.shape else real[:, 1:] & real[:, :-1]
-    return value.where(real[(..., *[None] * (value.ndim - 2))], 0) if value.shape[:2] == real.shape else value
+    shape = *real.shape, *[1] * (value.ndim - 2)
+    return value.where(real.reshape(shape), 0) if value.shape[:2] == real.shape else value
 
 
 def _gap(value: Any, piece: Piece) -> int | None:
